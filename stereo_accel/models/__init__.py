@@ -1,0 +1,1 @@
+"""The architectures. Each records its constructor arguments in `settings`."""

@@ -1,0 +1,1 @@
+"""Differentiable stereo operators: kernels on NVIDIA GPUs, plain PyTorch elsewhere."""

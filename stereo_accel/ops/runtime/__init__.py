@@ -1,0 +1,1 @@
+"""What every operator shares: backend choice, checks, layouts, registration and launching."""

@@ -1,0 +1,131 @@
+"""Chooses between an operator's kernel and its plain PyTorch reference."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+Backend = Literal["auto", "kernel", "reference"]
+Obstacle = Callable[[torch.device, torch.dtype], str | None]
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# Process-wide rather than per thread: activation checkpointing recomputes on autograd's thread,
+# and must take the same path there as the forward pass did.
+_selected: Backend = "auto"
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """A call on a GPU had to run in plain PyTorch."""
+
+
+@contextmanager
+def backend(name: Backend) -> Iterator[None]:
+    """Force plain PyTorch (`"reference"`) or the kernels (`"kernel"`), or restore `"auto"`.
+
+    Forced kernels raise, with the reason, where they cannot run.
+    """
+    global _selected
+    if name not in get_args(Backend):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, got {name!r}")
+    previous, _selected = _selected, name
+    try:
+        yield
+    finally:
+        _selected = previous
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter, on CPU tensors."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def device_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why no kernel can take such tensors, or None."""
+    if dtype not in KERNEL_DTYPES:
+        return f"the kernels take float32, float16 and bfloat16, not {dtype}"
+    if device.type != "cuda" or torch.version.hip:
+        return f"the tensors are on {device}, not on an NVIDIA GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"the kernels need compute capability 8.0 or newer, and {device} has {major}.{minor}"
+    return None
+
+
+def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a Triton kernel cannot take such tensors, or None."""
+    if interpreting() and dtype in KERNEL_DTYPES:
+        if dtype == torch.bfloat16:
+            return "Triton's interpreter computes bfloat16 wrongly"
+        return _missing_triton()
+    return device_obstacle(device, dtype) or _missing_triton() or _missing_compiler()
+
+
+@functools.cache
+def _missing_triton() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed (it comes with PyTorch's CUDA builds for Linux)"
+    return None
+
+
+@functools.cache
+def _missing_compiler() -> str | None:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return None
+    return (
+        "Triton builds its launcher at run time, which needs a C compiler and Python's headers: "
+        "install them (Debian and Ubuntu: apt install gcc python3-dev)"
+    )
+
+
+def use_kernel(
+    operator: str, like: Tensor, *, limit: str | None = None, obstacle: Obstacle = triton_obstacle
+) -> bool:
+    """Whether `operator` runs its kernel on tensors such as `like`.
+
+    `limit` is the operator's own reason, if any, for refusing these arguments.
+    """
+    return _decide(_selected, operator, like.device, like.dtype, limit, obstacle)
+
+
+def exporting() -> bool:
+    """Whether the call is being traced into a file, which must hold standard operators only."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def _decide(
+    selected: Backend,
+    operator: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    limit: str | None,
+    obstacle: Obstacle,
+) -> bool:
+    if selected == "reference" or exporting() or (selected == "auto" and device.type != "cuda"):
+        return False
+    reason = obstacle(device, dtype) or limit
+    if reason is None:
+        return True
+    if selected == "kernel":
+        raise RuntimeError(f"{operator} cannot run its kernel: {reason}")
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"{operator} runs in plain PyTorch: {reason}", FallbackWarning, stacklevel=4)
+    return False
+
+
+# torch.compile calls these while tracing instead of looking inside. This is the mark that
+# torch.compiler.assume_constant_result sets; calling that would add seconds to our import.
+for _function in (_decide, exporting):
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]

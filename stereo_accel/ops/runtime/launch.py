@@ -1,0 +1,61 @@
+"""Defines and launches Triton kernels. Only kernel modules import this, as it needs Triton."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# What a block may use on consumer cards (sm_86, 89 and 120), the least of those that we support.
+SMALL_SHARED_MEMORY = 101_376
+
+
+class Kernel:
+    """Decorator for a Triton entry point, launched as `kernel(programs, *arguments)`.
+
+    The first argument is a tensor. The grid has one dimension, as the other two stop at 65,535.
+    Arguments annotated `int` or `tl.int64` are never specialised on, so a new image size compiles
+    nothing; a factor that the compiler needs for vector loads, such as a channel count, has to be
+    a `tl.constexpr`.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        sizes = [p.name for p in parameters if p.annotation is int or p.annotation is tl.int64]
+        self.name = function.__name__
+        self.jit = triton.jit(function, do_not_specialize=sizes)
+
+    def __call__(self, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
+        if programs > 0:
+            with torch.cuda.device_of(first):
+                self.jit[(programs,)](first, *args, **options)
+
+
+@functools.cache
+def _properties(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        return SMALL_SHARED_MEMORY, 2  # the interpreter: few programs, so that they have to loop
+    properties = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin, properties.multi_processor_count
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes of shared memory that one program may use."""
+    return _properties(device)[0]
+
+
+def multiprocessors(device: torch.device) -> int:
+    return _properties(device)[1]
+
+
+def cdiv(size: int, block: int) -> int:
+    """`triton.cdiv` without its microseconds of overhead on the host."""
+    return -(-size // block)
+
+
+def padded(channels: int) -> int:
+    """The smallest tile side that holds `channels`: a power of two, and 16 for `tl.dot`."""
+    return max(16, 1 << (channels - 1).bit_length())

@@ -1,0 +1,37 @@
+"""Which dtype an operator computes in."""
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """Autocast's dtype where it applies to `tensor`, otherwise the tensor's own."""
+    device = tensor.device.type
+    if tensor.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def autocast(*features: Tensor) -> list[Tensor]:
+    """Cast features as autocast casts a convolution's inputs."""
+    return [feature.to(compute_dtype(feature)) for feature in features]
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Widen half precision for a sum or a softmax, and leave float64 alone."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def without_autocast(like: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
+def dot_precision(dtype: torch.dtype, *, convolution: bool = False) -> str:
+    """`tl.dot`'s `input_precision`, obeying PyTorch's TF32 switch for matmuls or convolutions.
+
+    With TF32 off, three TF32 products give float32's accuracy and stay on the tensor cores.
+    """
+    if dtype != torch.float32:
+        return "tf32"  # ignored for half precision; one value means one compilation
+    switch = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return "tf32" if switch.fp32_precision == "tf32" else "tf32x3"

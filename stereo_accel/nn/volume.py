@@ -1,0 +1,56 @@
+"""The two ends of a cost-volume network."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from stereo_accel.ops.cost_volume import check_kind, cost_volume
+from stereo_accel.ops.runtime.checks import disparity_range
+from stereo_accel.ops.soft_argmin import soft_argmin
+
+
+class CostVolume(nn.Module):
+    """`ops.cost_volume` with its settings held: `module(left, right) -> [B, C', D, H, W]`."""
+
+    def __init__(
+        self,
+        disparities: int | range,
+        *,
+        kind: str = "concat",
+        groups: int = 1,
+        mask_left: bool = True,
+    ) -> None:
+        super().__init__()
+        check_kind(kind, groups)
+        self.disparities = disparity_range(disparities)
+        self.kind, self.groups, self.mask_left = kind, groups, mask_left
+
+    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+        return cost_volume(
+            left,
+            right,
+            self.disparities,
+            kind=self.kind,
+            groups=self.groups,
+            mask_left=self.mask_left,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.disparities}, kind={self.kind!r}, groups={self.groups}, "
+            f"mask_left={self.mask_left}"
+        )
+
+
+class SoftArgmin(nn.Module):
+    """`ops.soft_argmin` as a module: `module(cost, size=None) -> [B, H', W']`."""
+
+    def __init__(self, *, align_corners: bool = False) -> None:
+        super().__init__()
+        self.align_corners = align_corners
+
+    def forward(self, cost: Tensor, size: Sequence[int] | None = None) -> Tensor:
+        return soft_argmin(cost, size, align_corners=self.align_corners)
+
+    def extra_repr(self) -> str:
+        return f"align_corners={self.align_corners}"

@@ -1,8 +1,22 @@
 """CUDA and Triton kernels for stereo vision, under drop-in PyTorch modules."""
 
-from stereo_accel import io, losses, models, nn, ops
+from stereo_accel import io, losses, metrics, models, nn, ops
+from stereo_accel.inference import disparity, enhance, upscale
 from stereo_accel.ops.runtime.backend import backend
 from stereo_accel.serialisation import load, save
 
 __version__ = "0.1.0"
-__all__ = ["backend", "io", "load", "losses", "models", "nn", "ops", "save"]
+__all__ = [
+    "backend",
+    "disparity",
+    "enhance",
+    "io",
+    "load",
+    "losses",
+    "metrics",
+    "models",
+    "nn",
+    "ops",
+    "save",
+    "upscale",
+]

@@ -31,13 +31,16 @@ def decode(path: PathLike) -> Image.Image:
 
 def read_image(path: PathLike) -> Tensor:
     """An image file as RGB floats in [0, 1], `[3, H, W]`. Alpha is dropped."""
-    image = decode(path)
+    return from_pillow(decode(path), str(path))
+
+
+def from_pillow(image: Image.Image, name: str) -> Tensor:
     if image.mode == "F" or image.mode.startswith("I"):
         white = 1 if image.mode == "F" else 65535
         grey = torch.from_numpy(np.array(image, dtype=np.float32))
         low, high = grey.min().item(), grey.max().item()
         if not 0 <= low <= high <= white:
-            raise ValueError(f"{path} holds values from {low:g} to {high:g}, outside 0 to {white}")
+            raise ValueError(f"{name} holds values from {low:g} to {high:g}, outside 0 to {white}")
         return (grey / white).repeat(3, 1, 1)
     # Through RGBA, because Pillow warns when a palette with transparency goes straight to RGB.
     pixels = np.array(image if image.mode == "RGB" else image.convert("RGBA"))

@@ -4,29 +4,69 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from stereo_accel import models
 from stereo_accel.io.files import PathLike
-from stereo_accel.serialisation import native
+from stereo_accel.serialisation import native, published
+from stereo_accel.serialisation.reading import read_checkpoint
 
 BUNDLED = ("marssqe-s", "nafssr-t-x2", "nafssr-t-x4", "sled-net")
 
 
 def load(path_or_name: PathLike, **settings: Any) -> nn.Module:
-    """A model in eval mode, in fp32 on the CPU."""
-    path = Path(path_or_name)
+    """A model in eval mode, in fp32 on the CPU.
+
+    `path_or_name` is one of `BUNDLED`, a file from `sa.save`, or a published NAFSSR, SC-NAFSSR or
+    PSMNet checkpoint. `settings`, such as `max_disparity`, override those that are stored.
+    """
+    path = locate(path_or_name)
+    contents, metadata = read_checkpoint(path)
+    if metadata.get("format") == native.FORMAT:
+        weights = native.describe(path, metadata, contents)
+    else:
+        weights = published.describe(path, contents)
+    return build(weights._replace(settings=weights.settings | settings), str(path))
+
+
+def locate(path_or_name: PathLike) -> Path:
+    """The file that `load` reads."""
     if path_or_name in BUNDLED:
-        path = Path(__file__).parents[1] / "weights" / f"{path_or_name}.safetensors"
+        return Path(__file__).parents[1] / "weights" / f"{path_or_name}.safetensors"
+    path = Path(path_or_name).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{path} is neither a file nor the name of bundled weights ({', '.join(BUNDLED)})"
+        )
+    return path
+
+
+def build(weights: native.Weights, source: str) -> nn.Module:
+    """The model in eval mode, or an error that names `source` if any tensor does not fit."""
+    described = f"{weights.architecture} with {weights.settings}"
     try:
-        with safe_open(path, "pt") as file:
-            weights = native.describe(
-                path, file.metadata() or {}, {k: file.get_tensor(k) for k in file.keys()}
-            )
-    except SafetensorError as error:
-        raise ValueError(f"{path} is cut off or damaged: {error}") from error
-    with torch.random.fork_rng(devices=[]):
-        model = getattr(models, weights.architecture)(**(weights.settings | settings))
-    model.load_state_dict(weights.tensors)
+        # The initial weights are thrown away, and should not cost the caller random numbers.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            model = getattr(models, weights.architecture)(**weights.settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{source} cannot be loaded as {described}: {error}") from error
+    expected = model.state_dict()
+    counters = {name: expected[name] for name in expected if name.endswith("num_batches_tracked")}
+    tensors = counters | weights.tensors
+    if faults := _faults(expected, tensors):
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ValueError(f"{source} does not fit {described}: {'; '.join(faults[:3])}{more}")
+    model.load_state_dict(tensors)
     return model.eval()
+
+
+def _faults(expected: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+    faults = [f"{name} is missing" for name in expected if name not in found]
+    for name, tensor in found.items():
+        if name not in expected:
+            faults.append(f"{name} is not expected")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
+        elif not tensor.isfinite().all():
+            faults.append(f"{name} holds NaN or infinite values")
+    return faults

@@ -30,7 +30,7 @@ def save(model: nn.Module, path: PathLike, *, dtype: torch.dtype | None = None) 
     `dtype`, such as `torch.float16`, makes the file smaller; a tensor that would overflow in it
     keeps its own. The model may be wrapped by `torch.compile` or `DistributedDataParallel`.
     """
-    model = _unwrap(model)
+    model = unwrap(model)
     architecture = type(model).__name__
     if architecture not in ARCHITECTURES or not hasattr(model, "settings"):
         raise TypeError(f"model must be one of sa.models {ARCHITECTURES}, got {architecture}")
@@ -64,11 +64,11 @@ def describe(path: Path, metadata: dict[str, str], tensors: dict[str, Tensor]) -
         raise ValueError(f"{path} is damaged: its settings cannot be read") from error
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(model.module)
+        return unwrap(model.module)
     compiled = getattr(model, "_orig_mod", None)
-    return model if compiled is None else _unwrap(compiled)
+    return model if compiled is None else unwrap(compiled)
 
 
 def _stored(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -1,8 +1,16 @@
 """Thin modules over the operators."""
 
+from stereo_accel.nn.bilevel import PatchAttention, PixelAttention
+from stereo_accel.nn.dense_block import ResidualDenseBlock
+from stereo_accel.nn.naf import SCAM, NAFBlock
 from stereo_accel.nn.volume import CostVolume, SoftArgmin
 
 __all__ = [
+    "SCAM",
     "CostVolume",
+    "NAFBlock",
+    "PatchAttention",
+    "PixelAttention",
+    "ResidualDenseBlock",
     "SoftArgmin",
 ]

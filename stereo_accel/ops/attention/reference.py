@@ -1,0 +1,82 @@
+"""Attention along rows and inside patches, in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stereo_accel.ops.runtime.backend import exporting
+
+# A band's mask is built for this many queries at a time, so that it stays linear in the width.
+BAND_CHUNK = 512
+
+
+def epipolar_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, band: range | None
+) -> Tensor:
+    query, key, value = (t.permute(0, 2, 3, 1) for t in (query, key, value))
+    if band is None:
+        return _attend(query, key, value, scale).permute(0, 3, 1, 2)
+    width = query.shape[2]
+    if exporting() or torch.compiler.is_compiling():  # a loop would pin the width
+        return _attend_in_band(query, key, value, scale, band, 0).permute(0, 3, 1, 2)
+    chunks = []
+    for first in range(0, width, BAND_CHUNK):
+        start = min(max(first - band[-1], 0), width - 1)
+        keys = slice(start, max(first + BAND_CHUNK - band[0], start + 1))
+        queries = query[:, :, first : first + BAND_CHUNK]
+        chunks.append(
+            _attend_in_band(queries, key[:, :, keys], value[:, :, keys], scale, band, first - start)
+        )
+    return torch.cat(chunks, 2).permute(0, 3, 1, 2)
+
+
+def patch_attention(
+    query: Tensor, key: Tensor, value: Tensor, patch: int, heads: int, scale: float
+) -> Tensor:
+    batch, channels, height, width = value.shape
+    down, across = (height + patch - 1) // patch, (width + patch - 1) // patch
+    padding = (0, 0, 0, across * patch - width, 0, down * patch - height)
+    ragged = exporting() or any(padding)
+
+    def partition(tensor: Tensor, heads: int) -> Tensor:
+        count, depth = tensor.shape[0], tensor.shape[1] // heads
+        pixels = tensor.permute(0, 2, 3, 1)
+        pixels = F.pad(pixels, padding) if ragged else pixels
+        tiles = pixels.reshape(count, down, patch, across, patch, heads, depth)
+        return tiles.permute(0, 1, 3, 5, 2, 4, 6).reshape(
+            count * down * across, heads, patch * patch, depth
+        )
+
+    real = partition(torch.ones_like(value[:, :1]), 1).mT > 0 if ragged else None
+    out = _attend(*(partition(t, heads) for t in (query, key, value)), scale, real)
+    out = out.reshape(batch, down, across, heads, patch, patch, channels // heads)
+    out = out.permute(0, 1, 4, 2, 5, 3, 6).reshape(batch, down * patch, across * patch, channels)
+    return F.pad(out, [-amount for amount in padding]).permute(0, 3, 1, 2)
+
+
+def _attend_in_band(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, band: range, offset: int
+) -> Tensor:
+    """The first query lies `offset` pixels to the right of the first key."""
+    x, matched = (torch.arange(t.shape[2], device=t.device) for t in (query, key))
+    above_lowest = x[:, None] + (offset - band[0]) - matched
+    allowed = (above_lowest >= 0) & (above_lowest <= band[-1] - band[0])
+    allowed = allowed & (above_lowest % band.step == 0)
+    has_key = allowed.any(1, keepdim=True)
+    return _attend(query, key, value, scale, allowed | ~has_key) * has_key
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
+) -> Tensor:
+    # SDPA stores the scores unless all three have the same number of channels, innermost.
+    channels = max(query.shape[-1], value.shape[-1])
+    if query.is_cuda:
+        channels += -channels % 8
+
+    def widened(t: Tensor) -> Tensor:
+        t = t if t.shape[-1] == channels else F.pad(t, (0, channels - t.shape[-1]))
+        return t if t.stride(-1) == 1 else t.contiguous()
+
+    out = F.scaled_dot_product_attention(*map(widened, (query, key, value)), mask, scale=scale)
+    return out[..., : value.shape[-1]]

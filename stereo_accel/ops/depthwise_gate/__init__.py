@@ -1,0 +1,1 @@
+from stereo_accel.ops.depthwise_gate.reference import depthwise_gate

@@ -1,0 +1,42 @@
+"""NAFSSR's body: NAFBlocks and SCAMs, fused within and across blocks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stereo_accel.ops.naf import reference
+from stereo_accel.ops.naf.weights import BlockWeights, FusionWeights, fold_blocks, fold_fusions
+from stereo_accel.ops.pointwise import MAX_FUSED_CHANNELS, check_parameters
+from stereo_accel.ops.runtime.backend import use_kernel
+from stereo_accel.ops.runtime.checks import check_channels, check_rank
+from stereo_accel.ops.runtime.layout import in_layout_of
+from stereo_accel.ops.runtime.precision import compute_dtype
+
+
+def naf_chain(
+    x: Tensor,
+    blocks: Sequence[BlockWeights] = (),
+    fusions: Sequence[FusionWeights] = (),
+    *,
+    window: tuple[int, int] | None = None,
+    gains: Tensor | None = None,
+    return_queries: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """Run NAFBlocks, SCAMs, or both in turn. For SCAMs, `x` is the left views, then the right.
+
+    `window` is the local pooling window, or None for the global mean. `gains` holds a factor for
+    each block's update, which is how stochastic depth is applied; it gets no gradient. Returns
+    the features and, on request, each view's queries with all SCAMs stacked on the batch axis.
+
+    Between blocks the residual stream is kept well above half precision. Under autocast the result
+    has the parameters' dtype, as it has in the published blocks.
+    """
+    parameter = blocks[0].beta if blocks else fusions[0].beta
+    check_rank("BCHW", x=x)
+    check_channels(parameter.shape[1], x=x)
+    check_parameters(x, parameter)
+    dtype = torch.promote_types(x.dtype, parameter.dtype)
+    gains = None if gains is None else gains.detach()
+    out, queries = reference.naf_chain(x, blocks, fusions, window, gains, return_queries)
+    return in_layout_of(x, out.to(dtype)), queries

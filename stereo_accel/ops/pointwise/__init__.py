@@ -1,0 +1,61 @@
+"""Per-pixel layers (LayerNorm and 1x1 convolutions): the parts that fused blocks are made of."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stereo_accel.ops.runtime.precision import at_least_float32, compute_dtype
+
+# A fused block keeps a whole C x C matrix in shared memory. Wider blocks are bound by arithmetic
+# rather than by memory, and run layer by layer on cuBLAS.
+MAX_FUSED_CHANNELS = 128
+
+
+class Affine(NamedTuple):
+    """A layer's two parameters."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+def linear(pixels: Tensor, layer: Affine) -> Tensor:
+    """A linear layer or 1x1 convolution on `[..., C]` pixels."""
+    weight = layer.weight.flatten(1)
+    return F.linear(pixels.to(compute_dtype(weight)), weight, layer.bias)
+
+
+def layer_norm(pixels: Tensor, layer: Affine, eps: float) -> Tensor:
+    weight, bias = (parameter.to(pixels.dtype) for parameter in layer)
+    return F.layer_norm(pixels, weight.shape, weight, bias, eps)
+
+
+def stacked(layers: Iterable[Affine]) -> Affine:
+    """Like layers as one, with a new first dimension, in float32."""
+    weights, biases = zip(*layers, strict=True)
+    return Affine(torch.stack(weights).float(), torch.stack(biases).float())
+
+
+def after_norm(layer: Affine, norm: Affine) -> Affine:
+    """Fold a LayerNorm's scale and shift into the `[..., out, in]` layer that follows it."""
+    shift = (layer.weight * norm.bias.unsqueeze(-2)).sum(-1)
+    return Affine(layer.weight * norm.weight.unsqueeze(-2), layer.bias + shift)
+
+
+def before_gain(layer: Affine, gain: Tensor) -> Affine:
+    """Fold a gain per channel into the `[..., out, in]` layer that precedes it."""
+    return Affine(layer.weight * gain.unsqueeze(-1), layer.bias * gain)
+
+
+def in_float32(layer: Affine) -> Affine:
+    return Affine(at_least_float32(layer.weight), at_least_float32(layer.bias))
+
+
+def check_parameters(x: Tensor, parameter: Tensor) -> None:
+    """Kernels read parameters through raw pointers, so PyTorch would not catch these."""
+    if x.device != parameter.device:
+        raise ValueError(f"the input is on {x.device} and the weights are on {parameter.device}")
+    if compute_dtype(x) != compute_dtype(parameter):
+        raise TypeError(f"the input is {x.dtype} and the weights are {parameter.dtype}")

@@ -1,0 +1,29 @@
+"""MarsSQE's attention block: LayerNorm, one-head attention, and a GELU MLP, fused."""
+
+import torch
+from torch import Tensor
+
+from stereo_accel.ops.pointwise import MAX_FUSED_CHANNELS, check_parameters
+from stereo_accel.ops.runtime.backend import use_kernel
+from stereo_accel.ops.runtime.checks import check_channels, check_rank
+from stereo_accel.ops.runtime.layout import in_layout_of
+from stereo_accel.ops.runtime.precision import compute_dtype
+from stereo_accel.ops.transformer import reference
+from stereo_accel.ops.transformer.weights import TransformerWeights, fold
+
+
+def attention_block(
+    x: Tensor, weights: TransformerWeights, *, patch: int | None, cross: bool
+) -> Tensor:
+    """`x += out(attention(qkv(LN(x))))`, then `x += MLP(LN(x))`.
+
+    Attention runs inside `patch x patch` tiles, or along rows if `patch` is None. With `cross`,
+    `x` is the left views and then the right, and each takes its keys and values from the other.
+    """
+    check_rank("BCHW", x=x)
+    check_channels(weights.out.bias.shape[0], x=x)
+    check_parameters(x, weights.out.bias)
+    if cross and x.shape[0] % 2:
+        raise ValueError(f"x must hold both views, so an even batch, got {list(x.shape)}")
+    out = reference.attention_block(x, weights, patch, cross)
+    return in_layout_of(x, out)

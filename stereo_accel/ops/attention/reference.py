@@ -8,6 +8,9 @@ from stereo_accel.ops.runtime.backend import exporting
 
 # A band's mask is built for this many queries at a time, so that it stays linear in the width.
 BAND_CHUNK = 512
+# SDPA's bfloat16 backward pass on the CPU takes 2 to 6 times as long as storing the scores. Up to
+# this many keys they are stored, which keeps memory linear in the image.
+FEW_KEYS = 256
 
 
 def epipolar_attention(
@@ -69,6 +72,9 @@ def _attend_in_band(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
 ) -> Tensor:
+    slow_backward = query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad
+    if slow_backward and mask is None and key.shape[2] <= FEW_KEYS:
+        return (query * scale @ key.mT).softmax(-1) @ value
     # SDPA stores the scores unless all three have the same number of channels, innermost.
     channels = max(query.shape[-1], value.shape[-1])
     if query.is_cuda:

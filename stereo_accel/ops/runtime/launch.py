@@ -13,6 +13,10 @@ import triton.language as tl
 SMALL_SHARED_MEMORY = 101_376
 
 
+class Unaligned:
+    """Annotates a pointer whose alignment depends on the image size, and so must not be used."""
+
+
 class Kernel:
     """Decorator for a Triton entry point, launched as `kernel(programs, *arguments)`.
 
@@ -24,7 +28,8 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
-        sizes = [p.name for p in parameters if p.annotation is int or p.annotation is tl.int64]
+        kinds = (int, tl.int64, Unaligned)
+        sizes = [p.name for p in parameters if any(p.annotation is kind for kind in kinds)]
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stereo_accel import models
 from stereo_accel.io.files import PathLike
-from stereo_accel.serialisation import native, published
+from stereo_accel.serialisation import native, published, runs
 from stereo_accel.serialisation.reading import read_checkpoint
 
 BUNDLED = ("marssqe-s", "nafssr-t-x2", "nafssr-t-x4", "sled-net")
@@ -17,13 +17,16 @@ BUNDLED = ("marssqe-s", "nafssr-t-x2", "nafssr-t-x4", "sled-net")
 def load(path_or_name: PathLike, **settings: Any) -> nn.Module:
     """A model in eval mode, in fp32 on the CPU.
 
-    `path_or_name` is one of `BUNDLED`, a file from `sa.save`, or a published NAFSSR, SC-NAFSSR or
-    PSMNet checkpoint. `settings`, such as `max_disparity`, override those that are stored.
+    `path_or_name` is one of `BUNDLED`, a file from `sa.save`, a training run's folder or
+    checkpoint, or a published NAFSSR, SC-NAFSSR or PSMNet checkpoint. `settings`, such as
+    `max_disparity`, override those that are stored.
     """
     path = locate(path_or_name)
     contents, metadata = read_checkpoint(path)
     if metadata.get("format") == native.FORMAT:
         weights = native.describe(path, metadata, contents)
+    elif metadata.get("format") == runs.FORMAT:
+        weights = runs.describe(path, metadata, contents)
     else:
         weights = published.describe(path, contents)
     return build(weights._replace(settings=weights.settings | settings), str(path))
@@ -34,6 +37,8 @@ def locate(path_or_name: PathLike) -> Path:
     if path_or_name in BUNDLED:
         return Path(__file__).parents[1] / "weights" / f"{path_or_name}.safetensors"
     path = Path(path_or_name).expanduser()
+    if path.is_dir():
+        return runs.latest_weights(path)
     if not path.is_file():
         raise FileNotFoundError(
             f"{path} is neither a file nor the name of bundled weights ({', '.join(BUNDLED)})"

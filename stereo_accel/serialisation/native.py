@@ -49,22 +49,31 @@ def save(model: nn.Module, path: PathLike, *, dtype: torch.dtype | None = None) 
 
 def describe(path: Path, metadata: dict[str, str], tensors: dict[str, Tensor]) -> Weights:
     """The model in a file that `save` wrote."""
-    version = metadata.get("format_version")
-    if version != str(FORMAT_VERSION):
-        raise ValueError(
-            f"{path} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}: upgrade stereo_accel"
-        )
-    architecture = metadata.get("architecture")
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"{path} holds an unknown architecture, {architecture!r}")
+    check_version(path, metadata, FORMAT_VERSION)
+    architecture = check_architecture(path, metadata.get("architecture"))
     try:
         return Weights(architecture, dict(json.loads(metadata["settings"])), tensors)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: its settings cannot be read") from error
 
 
+def check_version(path: Path, metadata: dict[str, str], newest: int) -> None:
+    version = metadata.get("format_version")
+    if version not in map(str, range(1, newest + 1)):
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{newest}: upgrade stereo_accel"
+        )
+
+
+def check_architecture(path: Path, architecture: object) -> str:
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"{path} holds an unknown architecture, {architecture!r}")
+    return str(architecture)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers from `torch.compile` and data parallelism."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     compiled = getattr(model, "_orig_mod", None)

@@ -1,0 +1,3 @@
+from stereo_accel.cli import main
+
+main()

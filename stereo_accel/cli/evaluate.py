@@ -1,0 +1,221 @@
+"""`evaluate` and `analyse`: a table on the terminal, and a JSON report."""
+
+import json
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+import stereo_accel
+from stereo_accel import evaluation, io
+from stereo_accel.cli import options
+from stereo_accel.cli.outputs import check_outputs, check_suffix, unused_name
+from stereo_accel.cli.printing import print_table, progress
+from stereo_accel.data import LAYOUTS, Scene, Split, open_dataset
+from stereo_accel.evaluation.restoration import QUALITIES, Protocol
+from stereo_accel.evaluation.tally import Report
+from stereo_accel.inference import Enhancer, Matcher, Upscaler
+from stereo_accel.inference.running import Runner
+
+app = Typer(help="Score a model on a dataset, beside its baseline.", no_args_is_help=True)
+
+Data = Annotated[
+    Path | None,
+    Argument(metavar="[DATA]", help="The dataset's folder. [default: the Motorcycle scene]"),
+]
+Layout = Annotated[str, Option(help=f"How DATA is arranged: {', '.join(LAYOUTS)}.")]
+SplitOption = Annotated[Split, Option(help="Which of the dataset's scenes to use.")]
+Limit = Annotated[int | None, Option(min=1, help="Use only the first so many scenes.")]
+Output = Annotated[
+    Path | None, Option("--output", "-o", help="The JSON report. [default: a new file here]")
+]
+Lpips = Annotated[
+    bool, Option("--lpips", help="Add LPIPS and SCORE. Downloads VGG-16 (530 MB) the first time.")
+]
+Vgg = Annotated[
+    Path | None, Option(help="Add LPIPS and SCORE, with VGG-16 from this file or folder.")
+]
+ScoreWeights = Annotated[
+    str | None, Option(help="The disparity model behind SCORE. [default: bundled]")
+]
+
+_DECIMALS = {"PSNR": 2, "EPE": 3, "bpp": 3, "bad": 2, "D1": 2}
+
+
+@app.command()
+def upscale(
+    data: Data = None,
+    layout: Layout = "folder",
+    split: SplitOption = "test",
+    limit: Limit = None,
+    weights: options.Weights = None,
+    scale: options.Scale = None,
+    protocol: Annotated[
+        Protocol, Option(help="Both views, or the left one without its first 64 columns.")
+    ] = "both",
+    ensemble: options.Ensemble = False,
+    lpips: Lpips = False,
+    vgg_weights: Vgg = None,
+    score_weights: ScoreWeights = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """PSNR, SSIM, LPIPS and SCORE of super-resolution, beside bicubic."""
+    output = _report_path(output, "evaluate-upscale", overwrite)
+    scenes, source = _open(data, layout, split, limit)
+    upscaler = Upscaler(weights, scale=scale, ensemble=ensemble, device=device, precision=precision)
+    perceptual = _perceptual(upscaler, lpips, vgg_weights, score_weights)
+    report = evaluation.evaluate_upscale(
+        progress(scenes), upscaler, protocol=protocol, perceptual=perceptual
+    )
+    _finish(report, source, output)
+    if not perceptual:
+        print("For LPIPS and SCORE, add --lpips.")
+
+
+@app.command()
+def enhance(
+    data: Data = None,
+    layout: Layout = "folder",
+    split: SplitOption = "test",
+    limit: Limit = None,
+    weights: options.Weights = None,
+    quality: Annotated[
+        list[int] | None,
+        Option(min=1, max=100, help="A JPEG quality; may be repeated. [default: 30 40 50 60]"),
+    ] = None,
+    ensemble: options.Ensemble = False,
+    lpips: Lpips = False,
+    vgg_weights: Vgg = None,
+    score_weights: ScoreWeights = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """PSNR and SSIM of JPEG enhancement, beside JPEG, and the rate-distortion plot."""
+    from stereo_accel.evaluation.plots import rate_distortion
+
+    plot_suffix = ".rate-distortion.png"
+    output = _report_path(output, "evaluate-enhance", overwrite, plot_suffix)
+    scenes, source = _open(data, layout, split, limit)
+    enhancer = Enhancer(weights, ensemble=ensemble, device=device, precision=precision)
+    perceptual = _perceptual(enhancer, lpips, vgg_weights, score_weights)
+    report = evaluation.evaluate_enhance(
+        progress(scenes), enhancer, qualities=quality or QUALITIES, perceptual=perceptual
+    )
+    _finish(report, source, output)
+    with io.atomic_write(output.with_suffix(plot_suffix)) as temporary:
+        rate_distortion(report).savefig(temporary)
+    print(f"Wrote {output.with_suffix(plot_suffix)}")
+
+
+@app.command()
+def disparity(
+    data: Data = None,
+    layout: Layout = "folder",
+    split: SplitOption = "test",
+    limit: Limit = None,
+    weights: options.Weights = None,
+    min_disparity: options.MinDisparity = None,
+    max_disparity: options.MaxDisparity = None,
+    device: options.Device = None,
+    precision: options.Precision = "auto",
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """EPE, bad-pixel rates and D1, beside OpenCV's SGBM if OpenCV is installed."""
+    output = _report_path(output, "evaluate-disparity", overwrite)
+    scenes, source = _open(data, layout, split, limit)
+    matcher = Matcher(
+        weights,
+        min_disparity=min_disparity,
+        max_disparity=max_disparity,
+        device=device,
+        precision=precision,
+    )
+    sgbm = find_spec("cv2") is not None
+    report = evaluation.evaluate_disparity(
+        progress(scenes),
+        matcher,
+        sgbm=sgbm,
+        pooled=layout.startswith("kitti"),
+        within_range=layout == "sceneflow",
+    )
+    _finish(report, source, output)
+    if not sgbm:
+        print("For the SGBM baseline, install opencv-python-headless.")
+
+
+def analyse(
+    data: Data = None,
+    layout: Layout = "folder",
+    split: SplitOption = "all",
+    limit: Limit = None,
+    patch: Annotated[int, Option(min=2, help="The patches' side, in pixels.")] = 64,
+    output: Output = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Measure how alike patches are, within a view and across views."""
+    output = _report_path(output, "analyse", overwrite)
+    scenes, source = _open(data, layout, split, limit)
+    _finish(evaluation.analyse(progress(scenes), patch=patch), source, output)
+
+
+def _report_path(output: Path | None, stem: str, overwrite: bool, *others: str) -> Path:
+    output = output or unused_name(stem, ".json", *others)
+    check_suffix(output, ".json")
+    check_outputs([output, *map(output.with_suffix, others)], [], overwrite)
+    return output
+
+
+def _open(
+    data: Path | None, layout: str, split: Split, limit: int | None
+) -> tuple[Sequence[Scene], str]:
+    if data is None and layout == "folder":
+        return [evaluation.motorcycle()], "Middlebury's Motorcycle, from scikit-image"
+    scenes = open_dataset(layout, data, split)
+    count = min(len(scenes), limit or len(scenes))
+    source = f"{count} of {len(scenes)} scenes in the {split} split of {data or layout} ({layout})"
+    return scenes[:count], source
+
+
+def _perceptual(
+    runner: Runner, lpips: bool, vgg_weights: Path | None, score_weights: str | None
+) -> evaluation.Perceptual | None:
+    if not (lpips or vgg_weights or score_weights):
+        return None
+    from stereo_accel.losses.perceptual import load_lpips
+
+    # In fp32, because rounding noise between the two maps would count against the model.
+    matcher = Matcher(score_weights, device=runner.device, precision="fp32")
+    return evaluation.Perceptual(load_lpips(vgg_weights).to(runner.device), matcher)
+
+
+def _finish(report: Report, source: str, output: Path) -> None:
+    print(f"Data:     {source}")
+    if model := report.get("model"):
+        run = f"{model['architecture']}, {model['precision']} on {model['device']}"
+        print(
+            f"Model:    {model['weights']} ({run}{', ensemble' if model.get('ensemble') else ''})"
+        )
+    print(f"Protocol: {report['protocol']}\n")
+    results = report["results"]
+    columns = list(dict.fromkeys(metric for scores in results.values() for metric in scores))
+    rows = [[row, *(_cell(scores, name) for name in columns)] for row, scores in results.items()]
+    print_table([["", *columns], *rows])
+
+    contents = {"stereo_accel": stereo_accel.__version__, "data": source} | report
+    # JSON has no infinity, which is the PSNR of a perfect copy.
+    finite = json.loads(json.dumps(contents), parse_constant=lambda _: None)
+    with io.atomic_write(output) as temporary:
+        temporary.write_text(json.dumps(finite, indent=2) + "\n")
+    print(f"\nWrote {output}")
+
+
+def _cell(scores: dict[str, Any], metric: str) -> str:
+    return f"{scores[metric]:.{_DECIMALS.get(metric.split()[0], 4)}f}" if metric in scores else "-"

@@ -1,0 +1,65 @@
+"""`info`: what is installed, and what each operator will run on."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+import stereo_accel
+from stereo_accel import ops
+from stereo_accel.cli import options
+from stereo_accel.cli.printing import print_table
+from stereo_accel.inference.running import choose_device
+from stereo_accel.ops.cost_volume import cuda_obstacle
+from stereo_accel.ops.cost_volume.extension import build_obstacle
+from stereo_accel.ops.runtime.backend import device_obstacle, triton_obstacle
+from stereo_accel.serialisation import BUNDLED
+
+_OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
+
+
+def info(device: options.Device = None) -> None:
+    """Show versions, the GPU, and the backend that each operator will use, and why."""
+    chosen = choose_device(device)
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    triton = next(iter(metadata.distributions(name="triton")), None)
+    print_table(
+        [
+            ["stereo_accel", stereo_accel.__version__],
+            ["Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"],
+            ["PyTorch", f"{torch.__version__}, {cuda}"],
+            ["Triton", triton.version if triton else "not installed"],
+            ["CUDA extension", build_obstacle() or "built"],
+            *_cards(),
+            ["Bundled weights", ", ".join(BUNDLED)],
+        ],
+        align="<",
+    )
+    print()
+    rows = [[name, *_backend(name, chosen)] for name in (*ops.__all__, *_OTHER_KERNELS)]
+    print_table([["Operator", f"Backend on {chosen}", "Why"], *rows], align="<")
+    if build_obstacle():
+        print(
+            "\nWithout the CUDA extension, cost_volume runs in plain PyTorch on a GPU too: slower, "
+            "above all\nin its backward pass. The other operators and the models do not need it."
+        )
+
+
+def _cards() -> list[list[str]]:
+    rows = []
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        details = (
+            f"{card.total_memory / 2**30:.0f} GiB, compute capability {card.major}.{card.minor}"
+        )
+        rows.append([f"GPU cuda:{index}", f"{card.name}, {details}"])
+    return rows or [["GPU", "none that PyTorch can use"]]
+
+
+def _backend(operator: str, device: torch.device) -> tuple[str, str]:
+    kind, obstacle = (
+        ("CUDA", cuda_obstacle) if operator == "cost_volume" else ("Triton", triton_obstacle)
+    )
+    if reason := device_obstacle(device, torch.float32) or obstacle(device, torch.float32):
+        return "PyTorch reference", reason
+    return f"{kind} kernel", "the card and the installation support it"

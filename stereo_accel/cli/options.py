@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+from stereo_accel.inference import running
+
+Weights = Annotated[
+    str | None,
+    Option(
+        metavar="FILE",
+        help="Our weights, a training run, a published checkpoint or a bundled name. "
+        "[default: bundled]",
+    ),
+]
+Device = Annotated[
+    str | None, Option(help="Such as cpu, cuda or cuda:1. [default: the GPU, if there is one]")
+]
+Precision = Annotated[running.Precision, Option(help="auto is bf16 on a GPU and fp32 elsewhere.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace earlier results. Inputs are never replaced.")
+]
+Scale = Annotated[
+    int | None, Option(help="2 or 4 with the bundled weights. [default: 4, or that of --weights]")
+]
+Ensemble = Annotated[
+    bool, Option("--ensemble", help="Average four flips: higher PSNR, worse LPIPS, 4x the time.")
+]
+MinDisparity = Annotated[
+    int | None, Option(help="The smallest disparity to search, in pixels. May be negative.")
+]
+MaxDisparity = Annotated[int | None, Option(help="Search up to this disparity, in pixels.")]

@@ -1,0 +1,15 @@
+"""Scores models on datasets, beside their baselines. Each function returns a JSON-able report."""
+
+from stereo_accel.evaluation.analysis import analyse
+from stereo_accel.evaluation.disparity import evaluate_disparity
+from stereo_accel.evaluation.restoration import Perceptual, evaluate_enhance, evaluate_upscale
+from stereo_accel.evaluation.sample import motorcycle
+
+__all__ = [
+    "Perceptual",
+    "analyse",
+    "evaluate_disparity",
+    "evaluate_enhance",
+    "evaluate_upscale",
+    "motorcycle",
+]

@@ -2,9 +2,13 @@
 
 from torch import Tensor
 
-from stereo_accel.ops.cost_volume import reference
+from stereo_accel.ops.cost_volume import op, reference
+from stereo_accel.ops.cost_volume.extension import cuda_obstacle
+from stereo_accel.ops.runtime.backend import use_kernel
 from stereo_accel.ops.runtime.checks import check_alike, check_positive, check_rank, disparity_range
 from stereo_accel.ops.runtime.precision import autocast
+
+__all__ = ["check_kind", "cost_volume", "cuda_obstacle"]
 
 KINDS = ("concat", "difference", "correlation")
 
@@ -36,6 +40,10 @@ def cost_volume(
     check_kind(kind, groups)
     if left.shape[1] % groups or left.shape[1] == 0:
         raise ValueError(f"groups ({groups}) must divide the channels ({left.shape[1]})")
+    if use_kernel("cost_volume", left, limit=op.limit(levels), obstacle=cuda_obstacle):
+        return op.cost_volume(
+            left, right, levels.start, levels.step, len(levels), kind, groups, mask_left
+        )
     return reference.cost_volume(left, right, levels, kind, groups, mask_left)
 
 

@@ -1,0 +1,63 @@
+"""Builds the CUDA extension with CMake and ninja. Everything else is in pyproject.toml.
+
+The package works without the extension, so a missing or failing nvcc only warns, unless
+STEREO_ACCEL_REQUIRE_CUDA=1.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+ROOT = Path(__file__).parent.resolve()
+REQUIRED = os.environ.get("STEREO_ACCEL_REQUIRE_CUDA") == "1"
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    if chosen := os.environ.get("CUDACXX") or (home and f"{home}/bin/nvcc"):
+        return shutil.which(chosen)
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+
+
+class CMakeBuild(build_ext):
+    def run(self) -> None:
+        # A failed rebuild must not leave the previous extension to be imported.
+        for extension in self.extensions:
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        super().run()
+
+    def build_extension(self, extension: Extension) -> None:
+        import pybind11
+
+        output = Path(self.get_ext_fullpath(extension.name)).resolve()
+        output.unlink(missing_ok=True)
+        nvcc = find_nvcc()
+        if nvcc is None:
+            raise CompileError("nvcc was not found, so cost_volume will run in plain PyTorch")
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CUDA_COMPILER": nvcc,
+            "CMAKE_CUDA_FLAGS_RELEASE": "-DNDEBUG",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output.parent,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        # --fresh, because pip's isolated build tools are somewhere else every time.
+        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", ROOT, "-B", self.build_temp]
+        try:
+            subprocess.check_call(configure + [f"-D{k}={v}" for k, v in settings.items()])
+            subprocess.check_call(["cmake", "--build", self.build_temp])
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error)) from error
+
+
+setup(
+    ext_modules=[Extension("stereo_accel._C", sources=[], optional=not REQUIRED)],
+    cmdclass={"build_ext": CMakeBuild},
+)

@@ -1,11 +1,15 @@
 """Differentiable stereo operators: kernels on NVIDIA GPUs, plain PyTorch elsewhere."""
 
 from stereo_accel.ops.attention import epipolar_attention, patch_attention, stereo_attention
+from stereo_accel.ops.convex_upsample import convex_upsample
+from stereo_accel.ops.correlation_lookup import correlation_lookup
 from stereo_accel.ops.cost_volume import cost_volume
 from stereo_accel.ops.dense_block import dense_block
 from stereo_accel.ops.soft_argmin import soft_argmin
 
 __all__ = [
+    "convex_upsample",
+    "correlation_lookup",
     "cost_volume",
     "dense_block",
     "epipolar_attention",

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from stereo_accel.ops.runtime.backend import use_kernel
 from stereo_accel.ops.runtime.checks import check_rank
-from stereo_accel.ops.soft_argmin import reference
+from stereo_accel.ops.soft_argmin import op, reference
 
 
 def soft_argmin(
@@ -20,8 +21,10 @@ def soft_argmin(
     check_rank("BDHW", cost=cost)
     if any(side == 0 for side in cost.shape[1:]):
         raise ValueError(f"cost must have a disparity and a pixel, got {list(cost.shape)}")
-    if size is None:
-        return reference.soft_argmin(cost, None, align_corners)
-    if not isinstance(size, Sequence) or len(size) != 3 or any(side < 1 for side in size):
+    if size is not None and (
+        not isinstance(size, Sequence) or len(size) != 3 or any(side < 1 for side in size)
+    ):
         raise ValueError(f"size must be three positive integers (D, H, W), got {size!r}")
-    return reference.soft_argmin(cost, (size[0], size[1], size[2]), align_corners)
+    if use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
+        return op.soft_argmin(cost, size, align_corners)[0]
+    return reference.soft_argmin(cost, size, align_corners)

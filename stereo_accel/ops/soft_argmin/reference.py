@@ -4,6 +4,8 @@ Trilinear resizing is separable. Resizing the rows first leaves every output row
 the others, so the large volume can be made a few rows at a time.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,7 +20,7 @@ CACHED_ELEMENTS = 1 << 20
 STORED_ELEMENTS = 1 << 26
 
 
-def soft_argmin(cost: Tensor, size: tuple[int, int, int] | None, align_corners: bool) -> Tensor:
+def soft_argmin(cost: Tensor, size: Sequence[int] | None, align_corners: bool) -> Tensor:
     with without_autocast(cost):
         cost = at_least_float32(cost)
         if size is None:

@@ -1,0 +1,44 @@
+"""Soft-argmin, the correlation lookup and convex upsampling."""
+
+from functools import partial
+
+import torch
+
+import stereo_accel as sa
+from tests.offline.cases import backpropagate, features
+
+
+def soft_argmin(size, dtype=torch.bfloat16, align_corners=False, layout=torch.channels_last):
+    cost = features(1, 6, 3, 5, dtype=dtype).contiguous(memory_format=layout)
+    backpropagate(sa.ops.soft_argmin(cost, size, align_corners=align_corners))
+
+
+def lookup(radius, dtype=torch.bfloat16):
+    pyramid = [features(1, 2, 16, 16 >> level, dtype=dtype) for level in range(4)]
+    backpropagate(sa.ops.correlation_lookup(pyramid, torch.zeros(1, 2, 16), radius))
+
+
+def upsample(factor, channels=1, dtype=torch.bfloat16, layout=torch.channels_last):
+    weights = features(1, 9 * factor**2, 3, 5, dtype=dtype).contiguous(memory_format=layout)
+    backpropagate(sa.ops.convex_upsample(torch.zeros(1, channels, 3, 5), weights, factor))
+
+
+CASES = {
+    "soft_argmin x4": partial(soft_argmin, (24, 12, 20)),
+    "soft_argmin": partial(soft_argmin, None),
+    "lookup radius 4": partial(lookup, 4),
+    "upsample x4": partial(upsample, 4),
+}
+MORE_CASES = {
+    "soft_argmin aligned": partial(soft_argmin, (24, 12, 20), align_corners=True),
+    "soft_argmin x32": partial(soft_argmin, (192, 12, 20)),
+    "soft_argmin x4 fp32": partial(soft_argmin, (24, 12, 20), torch.float32),
+    "soft_argmin planar fp16": partial(
+        soft_argmin, None, torch.float16, layout=torch.contiguous_format
+    ),
+    "lookup radius 0 fp32": partial(lookup, 0, torch.float32),
+    "lookup radius 255 fp16": partial(lookup, 255, torch.float16),
+    "upsample x1 fp16": partial(upsample, 1, dtype=torch.float16),
+    "upsample x8 planar": partial(upsample, 8, 2, layout=torch.contiguous_format),
+    "upsample x16 fp32": partial(upsample, 16, 4, torch.float32),
+}

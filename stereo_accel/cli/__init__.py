@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from stereo_accel.cli import demo, evaluate, export, info, process
+from stereo_accel.cli import demo, evaluate, export, info, process, train
 from stereo_accel.cli.printing import USER_ERRORS, print_error, print_warning
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(info.info)
 app.command()(process.upscale)
 app.command()(process.disparity)
 app.command()(process.enhance)
+app.command()(train.train)
 app.add_typer(evaluate.app, name="evaluate")
 app.command()(evaluate.analyse)
 app.command()(export.export)

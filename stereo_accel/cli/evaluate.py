@@ -22,17 +22,20 @@ from stereo_accel.inference.running import Runner
 app = Typer(help="Score a model on a dataset, beside its baseline.", no_args_is_help=True)
 
 Data = Annotated[
-    Path | None,
-    Argument(metavar="[DATA]", help="The dataset's folder. [default: the Motorcycle scene]"),
+    str | None,
+    Argument(
+        metavar="[DATA]",
+        help="A folder that holds left/ and right/, or LAYOUT=FOLDER. "
+        f"Layouts: {', '.join(LAYOUTS)}. [default: the Motorcycle scene]",
+    ),
 ]
-Layout = Annotated[str, Option(help=f"How DATA is arranged: {', '.join(LAYOUTS)}.")]
 SplitOption = Annotated[Split, Option(help="Which of the dataset's scenes to use.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only the first so many scenes.")]
 Output = Annotated[
     Path | None, Option("--output", "-o", help="The JSON report. [default: a new file here]")
 ]
 Lpips = Annotated[
-    bool, Option("--lpips", help="Add LPIPS and SCORE. Downloads VGG-16 (530 MB) the first time.")
+    bool, Option("--lpips", help="Add LPIPS and SCORE. Downloads VGG-16 (550 MB) the first time.")
 ]
 Vgg = Annotated[
     Path | None, Option(help="Add LPIPS and SCORE, with VGG-16 from this file or folder.")
@@ -47,7 +50,6 @@ _DECIMALS = {"PSNR": 2, "EPE": 3, "bpp": 3, "bad": 2, "D1": 2}
 @app.command()
 def upscale(
     data: Data = None,
-    layout: Layout = "folder",
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
@@ -66,7 +68,7 @@ def upscale(
 ) -> None:
     """PSNR, SSIM, LPIPS and SCORE of super-resolution, beside bicubic."""
     output = _report_path(output, "evaluate-upscale", overwrite)
-    scenes, source = _open(data, layout, split, limit)
+    scenes, source = _open(data, split, limit)
     upscaler = Upscaler(weights, scale=scale, ensemble=ensemble, device=device, precision=precision)
     perceptual = _perceptual(upscaler, lpips, vgg_weights, score_weights)
     report = evaluation.evaluate_upscale(
@@ -80,7 +82,6 @@ def upscale(
 @app.command()
 def enhance(
     data: Data = None,
-    layout: Layout = "folder",
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
@@ -102,7 +103,7 @@ def enhance(
 
     plot_suffix = ".rate-distortion.png"
     output = _report_path(output, "evaluate-enhance", overwrite, plot_suffix)
-    scenes, source = _open(data, layout, split, limit)
+    scenes, source = _open(data, split, limit)
     enhancer = Enhancer(weights, ensemble=ensemble, device=device, precision=precision)
     perceptual = _perceptual(enhancer, lpips, vgg_weights, score_weights)
     report = evaluation.evaluate_enhance(
@@ -117,7 +118,6 @@ def enhance(
 @app.command()
 def disparity(
     data: Data = None,
-    layout: Layout = "folder",
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
@@ -130,7 +130,7 @@ def disparity(
 ) -> None:
     """EPE, bad-pixel rates and D1, beside OpenCV's SGBM if OpenCV is installed."""
     output = _report_path(output, "evaluate-disparity", overwrite)
-    scenes, source = _open(data, layout, split, limit)
+    scenes, source = _open(data, split, limit)
     matcher = Matcher(
         weights,
         min_disparity=min_disparity,
@@ -138,7 +138,7 @@ def disparity(
         device=device,
         precision=precision,
     )
-    sgbm = find_spec("cv2") is not None
+    sgbm, layout = find_spec("cv2") is not None, _layout_and_root(data or "")[0]
     report = evaluation.evaluate_disparity(
         progress(scenes),
         matcher,
@@ -153,7 +153,6 @@ def disparity(
 
 def analyse(
     data: Data = None,
-    layout: Layout = "folder",
     split: SplitOption = "all",
     limit: Limit = None,
     patch: Annotated[int, Option(min=2, help="The patches' side, in pixels.")] = 64,
@@ -162,7 +161,7 @@ def analyse(
 ) -> None:
     """Measure how alike patches are, within a view and across views."""
     output = _report_path(output, "analyse", overwrite)
-    scenes, source = _open(data, layout, split, limit)
+    scenes, source = _open(data, split, limit)
     _finish(evaluation.analyse(progress(scenes), patch=patch), source, output)
 
 
@@ -173,15 +172,19 @@ def _report_path(output: Path | None, stem: str, overwrite: bool, *others: str) 
     return output
 
 
-def _open(
-    data: Path | None, layout: str, split: Split, limit: int | None
-) -> tuple[Sequence[Scene], str]:
-    if data is None and layout == "folder":
+def _layout_and_root(data: str) -> tuple[str, str | None]:
+    layout, equals, root = data.partition("=")
+    if Path(data).is_dir() or not (equals or layout in LAYOUTS):
+        return "folder", data
+    return layout, root or None
+
+
+def _open(data: str | None, split: Split, limit: int | None) -> tuple[Sequence[Scene], str]:
+    if data is None:
         return [evaluation.motorcycle()], "Middlebury's Motorcycle, from scikit-image"
-    scenes = open_dataset(layout, data, split)
+    scenes = open_dataset(*_layout_and_root(data), split)
     count = min(len(scenes), limit or len(scenes))
-    source = f"{count} of {len(scenes)} scenes in the {split} split of {data or layout} ({layout})"
-    return scenes[:count], source
+    return scenes[:count], f"{count} of the {len(scenes)} scenes of {data}, split {split}"
 
 
 def _perceptual(

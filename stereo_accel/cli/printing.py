@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-USER_ERRORS = (ValueError, OSError, torch.OutOfMemoryError)
+USER_ERRORS = (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError)
 
 Item = TypeVar("Item")
 

@@ -98,7 +98,7 @@ def _restore(restorer: Restorer, pair: Tensor) -> Tensor:
 
 
 def _per_view(output: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    scores = {}
+    scores: dict[str, Tensor] = {}
     for name, metric in ("PSNR", metrics.psnr), ("SSIM", metrics.ssim):
         left, right = map(metric, output, truth)
         scores |= {name: (left + right) / 2, f"{name} left": left, f"{name} right": right}

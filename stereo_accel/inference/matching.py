@@ -3,13 +3,12 @@
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stereo_accel.inference.running import Device, Precision, Runner, WeightsLike
 from stereo_accel.inference.search_range import covering_range
 from stereo_accel.inference.views import View, like, name_of, size_of
-from stereo_accel.serialisation.loading import build
-from stereo_accel.serialisation.native import Weights, unwrap
 
 # Pixels times disparities. A 2000x3000 pair with 384 disparities has 2.3 billion.
 MAX_CANDIDATES = 5_000_000_000
@@ -74,11 +73,9 @@ class Matcher(Runner):
             return self.checked(run(left, right))
 
     def _search(self, levels: range) -> None:
-        model: Any = unwrap(self.model)
+        model = self.model
         if levels != range(model.min_disparity, model.max_disparity):
-            settings = model.settings | {
-                "min_disparity": levels.start,
-                "max_disparity": levels.stop,
-            }
-            weights = Weights(type(model).__name__, settings, model.state_dict())
-            self.model = build(weights, self.source).to(self.device)
+            wanted = {"min_disparity": levels.start, "max_disparity": levels.stop}
+            with torch.random.fork_rng(devices=[]):
+                self.model = type(model)(**model.settings | wanted).to(self.device).eval()
+            self.model.load_state_dict(model.state_dict())

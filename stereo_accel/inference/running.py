@@ -53,12 +53,12 @@ class Runner:
     def __init__(self, weights: PathLike | nn.Module, device: Device, precision: Precision) -> None:
         self.model: Any
         if isinstance(weights, nn.Module):
-            self.model, self.source = weights, "the given model"
+            self.model, self.source = unwrap(weights), "the given model"
             self.device = choose_device(device or next(weights.parameters()).device)
         else:
             self.device = choose_device(device)
             self.model, self.source = load(weights), str(weights)
-        kinds = [kind.__name__ for kind in type(unwrap(self.model)).__mro__]
+        kinds = [kind.__name__ for kind in type(self.model).__mro__]
         if not set(kinds) & set(self.architectures):
             raise ValueError(
                 f"{self.task} needs {' or '.join(self.architectures)} weights, "
@@ -69,11 +69,10 @@ class Runner:
 
     def describe(self) -> dict[str, Any]:
         """What a report has to say about the model."""
-        model: Any = unwrap(self.model)
         return {
             "weights": self.source,
-            "architecture": type(model).__name__,
-            "settings": model.settings,
+            "architecture": type(self.model).__name__,
+            "settings": self.model.settings,
             "device": str(self.device),
             "precision": self.precision,
         }

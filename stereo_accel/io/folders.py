@@ -56,4 +56,5 @@ def _mismatch(lefts: list[Path], rights: list[Path], name: Callable[[Path], str]
         more = f" and {len(alone) - 3} more" if len(alone) > 3 else ""
         return f"no partner of the same name for {', '.join(alone[:3])}{more}"
     groups = ([path for path in lefts + rights if name(path) == key] for key in sorted(shared))
-    return f"{', '.join(map(str, max(groups, key=len)))} could be paired in more than one way"
+    crowded = next(group for group in groups if len(group) > 2)
+    return f"{', '.join(map(str, crowded))} could be paired in more than one way"

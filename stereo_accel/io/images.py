@@ -2,10 +2,12 @@
 
 import struct
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
 from stereo_accel.io.files import PathLike, atomic_write
@@ -20,13 +22,31 @@ def decode(path: PathLike) -> Image.Image:
             image = Image.open(file)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return ImageOps.exif_transpose(image)
+            return _load_tiff(image) if image.format == "TIFF" else ImageOps.exif_transpose(image)
         except Image.DecompressionBombError:
             raise ValueError(f"{path} is over the limit of {MAX_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
-            raise ValueError(f"{path} is not an image in a known format, or is cut off") from None
+            raise ValueError(f"{path} is cut off, or is not in a supported format") from None
         except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
             raise ValueError(f"{path} is cut off or damaged: {error}") from error
+
+
+def _load_tiff(image: Any) -> Image.Image:
+    """Pillow silently misreads two kinds of 16-bit TIFF."""
+    tags = image.tag_v2
+    if 16 not in tags.get(Tag.BitsPerSample, ()):
+        return ImageOps.exif_transpose(image)
+    # It takes uncompressed planes, one for each colour, to be of 8 bits.
+    depth = ";16B" if tags.prefix == b"MM" else ";16L"
+    image.tile = [
+        tile._replace(args=(tile.args[0] + depth, *tile.args[1:]))
+        if tile.args[0] in ("R", "G", "B", "A")
+        else tile
+        for tile in image.tile
+    ]
+    upright = ImageOps.exif_transpose(image)
+    zero_is_white = tags.get(Tag.PhotometricInterpretation) == 0
+    return Image.fromarray(~np.array(upright, dtype=np.uint16)) if zero_is_white else upright
 
 
 def read_image(path: PathLike) -> Tensor:

@@ -29,7 +29,7 @@ def load(path_or_name: PathLike, **settings: Any) -> nn.Module:
         weights = runs.describe(path, metadata, contents)
     else:
         weights = published.describe(path, contents)
-    return build(weights._replace(settings=weights.settings | settings), str(path))
+    return _build(weights._replace(settings=weights.settings | settings), str(path))
 
 
 def locate(path_or_name: PathLike) -> Path:
@@ -46,7 +46,7 @@ def locate(path_or_name: PathLike) -> Path:
     return path
 
 
-def build(weights: native.Weights, source: str) -> nn.Module:
+def _build(weights: native.Weights, source: str) -> nn.Module:
     """The model in eval mode, or an error that names `source` if any tensor does not fit."""
     described = f"{weights.architecture} with {weights.settings}"
     try:

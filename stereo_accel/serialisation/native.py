@@ -59,7 +59,7 @@ def describe(path: Path, metadata: dict[str, str], tensors: dict[str, Tensor]) -
 
 def check_version(path: Path, metadata: dict[str, str], newest: int) -> None:
     version = metadata.get("format_version")
-    if version not in map(str, range(1, newest + 1)):
+    if version not in [str(each) for each in range(1, newest + 1)]:
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to version "
             f"{newest}: upgrade stereo_accel"

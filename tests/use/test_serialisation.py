@@ -1,0 +1,266 @@
+import argparse
+import json
+import pickle
+import struct
+import types
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import stereo_accel as sa
+from stereo_accel.serialisation import BUNDLED
+from stereo_accel.training.checkpoint import write_checkpoint
+from tests.support.golden import golden_state_dict, golden_views, load_golden
+
+
+def assert_same_model(found, expected):
+    assert type(found) is type(expected) and found.settings == expected.settings
+    assert not any(module.training for module in found.modules())
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def tiny():
+    return sa.models.NAFSSR(scale=2, width=4, blocks=2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sa.models.NAFSSR(scale=3, width=4, blocks=2, pool_window=(9, 27)),
+        lambda: sa.models.MarsSQE("S", attention=False),
+        lambda: sa.models.SLEDNet(40, -8, regulariser="scc"),
+        lambda: sa.models.PSMNet(100, hourglasses=1, align_corners=True),
+    ],
+)
+def test_a_saved_model_loads_with_its_settings(tmp_path, make):
+    model = make()
+    sa.save(model, tmp_path / "weights")
+    state = torch.get_rng_state()
+    assert_same_model(sa.load(tmp_path / "weights"), model)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_wrapped_and_channels_last_models_save_as_plain_ones(tmp_path):
+    model = tiny().to(memory_format=torch.channels_last)
+    sa.save(torch.compile(torch.nn.DataParallel(model), backend="eager"), tmp_path / "a")
+    assert_same_model(sa.load(tmp_path / "a"), model.cpu())
+    with pytest.raises(TypeError, match="Linear"):
+        sa.save(torch.nn.Linear(1, 1), tmp_path / "b")
+
+
+def test_half_precision_files_keep_what_would_overflow(tmp_path):
+    model = tiny()
+    model.intro.bias.data.fill_(1e6)
+    sa.save(model, tmp_path / "a", dtype=torch.float16)
+    loaded = sa.load(tmp_path / "a")
+    assert torch.equal(loaded.intro.bias, model.intro.bias)
+    assert torch.equal(loaded.intro.weight, model.intro.weight.half().float())
+
+
+def test_settings_override_those_stored(weights):
+    assert sa.load(weights["disparity"], max_disparity=80).max_disparity == 80
+    with pytest.raises(ValueError, match=r"upscale\.safetensors.*max_disparity"):
+        sa.load(weights["upscale"], max_disparity=80)
+
+
+def assert_golden_nafssr(path):
+    golden = load_golden("nafssr")
+    with torch.no_grad():
+        output = torch.cat(sa.load(path)(*golden_views(golden)), 1)[0, :, ::5, ::5]
+    np.testing.assert_allclose(output, golden["output"].reshape(output.shape), atol=1e-4)
+
+
+def version_1(architecture, settings):
+    return {
+        "format": "stereo_accel",
+        "format_version": "1",
+        "architecture": architecture,
+        "settings": json.dumps(settings),
+    }
+
+
+def test_a_version_1_file_gives_the_same_output_in_every_release(tmp_path):
+    golden = load_golden("nafssr")
+    settings = {name: int(golden[name]) for name in ("scale", "width", "blocks")}
+    settings |= {"drop_path": 0.0, "pool_window": [45, 135]}
+    save_file(golden_state_dict(golden), tmp_path / "a", version_1("NAFSSR", settings))
+    assert_golden_nafssr(tmp_path / "a")
+
+
+DISPARITIES = {"max_disparity": 64, "min_disparity": 0, "align_corners": False}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "checksum"),
+    [
+        ("MarsSQE", {"size": "S", "attention": True}, 817833873),
+        ("MarsSQE", {"size": "S", "attention": False}, 3691649097),
+        ("SLEDNet", DISPARITIES | {"regulariser": "sled"}, 1055849533),
+        ("SLEDNet", DISPARITIES | {"regulariser": "scc"}, 695774979),
+        ("PSMNet", DISPARITIES | {"hourglasses": 3}, 2405892913),
+    ],
+)
+def test_version_1_names_and_shapes_are_fixed(tmp_path, architecture, settings, checksum):
+    """If this fails, older files no longer open: add a format version that converts them."""
+    sa.save(getattr(sa.models, architecture)(**settings), tmp_path / "a")
+    with safe_open(tmp_path / "a", "pt") as file:
+        names, metadata = file.keys(), file.metadata()
+        shapes = sorted((name, file.get_slice(name).get_shape()) for name in names)
+    assert json.loads(metadata["settings"]) == settings
+    assert metadata == version_1(architecture, json.loads(metadata["settings"]))
+    assert zlib.crc32(json.dumps(shapes).encode()) == checksum
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    model = tiny()
+    metadata = version_1("NAFSSR", model.settings) | {"format_version": "2"}
+    save_file(model.state_dict(), tmp_path / "a", metadata)
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        sa.load(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_bundled_weights_load_by_name(name):
+    expected = {"m": sa.models.MarsSQE, "n": sa.models.NAFSSR, "s": sa.models.SLEDNet}[name[0]]
+    model = sa.load(name)
+    assert type(model) is expected
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_a_run_loads_from_its_last_stage_or_its_checkpoint(tmp_path):
+    first, last, raw = tiny(), tiny(), tiny()
+    sa.save(first, tmp_path / "stage-1/weights.safetensors")
+    sa.save(last, tmp_path / "stage-2/weights.safetensors")
+    run = {"recipe": {"architecture": "NAFSSR"}, "settings": raw.settings}
+    write_checkpoint(tmp_path / "stage-3/plain", 0, run, {"model": raw})
+    write_checkpoint(tmp_path / "stage-3/ema", 0, run, {"model": raw, "averaged": first})
+    assert_same_model(sa.load(tmp_path), last)
+    assert_same_model(sa.load(tmp_path / "stage-1"), first)
+    assert_same_model(sa.load(tmp_path / "stage-3/plain"), raw)
+    assert_same_model(sa.load(tmp_path / "stage-3/ema"), first)
+
+
+def prefixed(state):
+    return {f"module.{name}": tensor for name, tensor in state.items()}
+
+
+def test_published_nafssr_gives_the_authors_output(tmp_path):
+    torch.save({"params": golden_state_dict(load_golden("nafssr"))}, tmp_path / "a.pth")
+    assert_golden_nafssr(tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        torch.save,
+        save_file,
+        lambda state, path: torch.save({"params": prefixed(state)}, path),
+        lambda state, path: torch.save({"params": tiny().state_dict(), "params_ema": state}, path),
+        lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+        lambda state, path: torch.save(
+            {"state_dict": state, "loss": np.float64(1), "args": argparse.Namespace(lr=1)}, path
+        ),
+    ],
+)
+def test_published_containers(tmp_path, write):
+    model = tiny()
+    write(model.state_dict(), tmp_path / "a.pth")
+    assert_same_model(sa.load(tmp_path / "a.pth"), model)
+
+
+def test_published_psmnet_gives_the_authors_output(tmp_path):
+    golden = load_golden("psmnet")
+    torch.save({"epoch": 10, "state_dict": prefixed(golden_state_dict(golden))}, tmp_path / "a.tar")
+    model = sa.load(tmp_path / "a.tar", max_disparity=int(golden["max_disparity"]))
+    with torch.no_grad():
+        output = model(*golden_views(golden))[0, ::3, ::3]
+    np.testing.assert_allclose(output, golden["output"].reshape(output.shape), atol=0.01)
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes text and bytes alike as byte strings, and storage as if it were on a GPU."""
+
+    def save(self, value, save_persistent_id=True):
+        if not isinstance(value, str | bytes):
+            return super().save(value, save_persistent_id)
+        raw = value if isinstance(value, bytes) else value.replace("cpu", "cuda:0").encode()
+        return self.write(pickle.SHORT_BINSTRING + struct.pack("B", len(raw)) + raw)
+
+
+def test_old_psmnet_files_align_corners(tmp_path):
+    model = sa.models.PSMNet(hourglasses=2, align_corners=True)
+    state = {name: tensor for name, tensor in model.state_dict().items() if "tracked" not in name}
+    python2 = types.SimpleNamespace(__name__="pickle", Pickler=Python2Pickler, dump=pickle.dump)
+    contents = {"state_dict": prefixed(state), "test_loss": np.float64(0.1)}
+    torch.save(contents, tmp_path / "a.tar", python2, _use_new_zipfile_serialization=False)
+    assert_same_model(sa.load(tmp_path / "a.tar"), model)
+    assert not sa.load(tmp_path / "a.tar", align_corners=False).settings["align_corners"]
+
+
+@pytest.mark.parametrize("share", [0, 0.0001, 0.1, 0.5, 0.999])
+@pytest.mark.parametrize("kind", ["ours", "zip", "legacy"])
+def test_a_cut_off_checkpoint_is_named(tmp_path, kind, share):
+    path = tmp_path / "cut.bin"
+    if kind == "ours":
+        sa.save(tiny(), path)
+    else:
+        torch.save(tiny().state_dict(), path, _use_new_zipfile_serialization=kind == "zip")
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(ValueError, match=r"cut\.bin is cut off"):
+        sa.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("body.1.module.blk.beta"), r"blk\.beta is missing"),
+        (lambda state: state.update(extra=torch.ones(1)), "extra is not expected"),
+        (lambda state: state.update({"intro.bias": torch.ones(9)}), r"is \[9\], not \[4\]"),
+        (lambda state: state["intro.bias"].fill_(torch.nan), r"intro\.bias holds NaN"),
+    ],
+)
+def test_nothing_is_partly_loaded(tmp_path, change, message):
+    state = tiny().state_dict()
+    change(state)
+    torch.save(state, tmp_path / "odd.pth")
+    with pytest.raises(ValueError, match=rf"odd\.pth.*{message}"):
+        sa.load(tmp_path / "odd.pth")
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path), "not a NAFSSR"),
+        (lambda path: save_file({"x": torch.ones(1)}, path), "not a NAFSSR"),
+        (lambda path: torch.save(torch.ones(1), path), "holds a Tensor"),
+        (lambda path: torch.save({"test_loss": 1.0}, path), "no state dict"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "pickled object.*Linear"),
+        (lambda path: path.write_text("<!DOCTYPE html>"), "not a checkpoint.*DOCTYPE"),
+    ],
+)
+def test_a_foreign_file_is_named(tmp_path, write, message):
+    write(tmp_path / "foreign.pth")
+    with pytest.raises(ValueError, match=rf"foreign\.pth.*{message}"):
+        sa.load(tmp_path / "foreign.pth")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_code_never_runs(tmp_path, zipped):
+    class Toucher:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    contents = {"params": tiny().state_dict(), "extra": Toucher()}
+    torch.save(contents, tmp_path / "a.pth", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(ValueError, match="pickled object"):
+        sa.load(tmp_path / "a.pth")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_an_unknown_name_lists_the_bundled_ones():
+    with pytest.raises(FileNotFoundError, match=r"slednet .*sled-net"):
+        sa.load("slednet")

@@ -1,6 +1,7 @@
 """Reads a checkpoint's contents without running any code that it holds."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,13 @@ def _read_safetensors(path: Path) -> tuple[Any, dict[str, str]]:
 
 def _read_pickle(path: Path) -> Any:
     stand_ins: list[Any] = [(_Ignored, name) for name in _IGNORED]
-    with path.open("rb") as file, torch.serialization.safe_globals(stand_ins):
+    with (
+        path.open("rb") as file,
+        torch.serialization.safe_globals(stand_ins),
+        warnings.catch_warnings(),
+    ):
+        # PyTorch warns that it ignores the encoding, but does use it.
+        warnings.filterwarnings("ignore", "pickle_load_args")
         try:
             # Latin-1 reads any byte string that Python 2 wrote.
             return torch.load(file, map_location="cpu", weights_only=True, encoding="latin1")

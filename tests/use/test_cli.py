@@ -8,7 +8,10 @@ import torch
 from PIL import Image
 
 import stereo_accel as sa
-from stereo_accel.cli.demo.measuring import measure
+from stereo_accel.cli.demo import _timing_row
+from stereo_accel.cli.demo.cases import Case
+from stereo_accel.cli.demo.measuring import Measurement, measure
+from stereo_accel.inference import Upscaler
 
 
 @pytest.fixture(autouse=True)
@@ -169,6 +172,15 @@ def test_the_demo_runs_all_three_models_and_saves_a_sheet(cli):
     assert all(printed.count(name) == 2 for name in ("SLED-Net", "NAFSSR-T", "MarsSQE-S"))
     assert "23.82 dB for Bicubic" in printed and printed.count("MiB") >= 3
     assert sa.io.read_image("demo.png").std() > 0.1
+
+
+def test_with_kernels_the_demo_compares_them_with_plain_pytorch(models, views):
+    upscaler = Upscaler(models["upscale"])
+    case = Case("tiny", upscaler, torch.stack(views), "of white", present=None)
+    shifted = Measurement(case.run() + 0.25, seconds=0.002, peak_bytes=2**21)
+    row = _timing_row(case, shifted, compare=True)
+    assert (row["Input"], row["Time"], row["Peak memory"]) == ("44x36 fp32", "2.0 ms", "2 MiB")
+    assert row["Mean difference from it"] == "2.5e-01 of white"
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

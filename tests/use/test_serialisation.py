@@ -191,6 +191,7 @@ class Python2Pickler(pickle._Pickler):
         return self.write(pickle.SHORT_BINSTRING + struct.pack("B", len(raw)) + raw)
 
 
+@pytest.mark.filterwarnings("error")
 def test_old_psmnet_files_align_corners(tmp_path):
     model = sa.models.PSMNet(hourglasses=2, align_corners=True)
     state = {name: tensor for name, tensor in model.state_dict().items() if "tracked" not in name}

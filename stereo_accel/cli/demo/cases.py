@@ -82,11 +82,11 @@ def _upscaling(scene: Scene, device: torch.device) -> Case:
 def _enhancement(scene: Scene, device: torch.device) -> Case:
     truth = torch.stack([scene.left, scene.right])
     window = (160, 352, 88)
-    heading = f"JPEG quality {_QUALITY}"
+    heading = f"JPEG {_QUALITY} repair"
     if device.type != "cuda":
         # The whole pair would take a CPU most of a minute. The crop keeps to JPEG's block grid.
         truth, window = truth[..., 128:288, 256:512], (32, 96, 88)
-        heading += ", on a crop"
+        heading += " (crop)"
     compressed = torch.stack([degrade.jpeg(view, _QUALITY)[0] for view in truth])
 
     def present(output: Tensor) -> Row:
@@ -108,9 +108,7 @@ def _restoration_row(
     scores = {name: metrics.psnr(pair, truth).mean() for name, pair in views.items()}
     pictures = {f"{name}: {scores[name]:.2f} dB": detail(pair) for name, pair in views.items()}
     baseline, model = views
-    summary = (
-        f"{scores[model]:.2f} dB, against {scores[baseline]:.2f} dB for {baseline} ({heading})"
-    )
+    summary = f"{scores[model]:.2f} dB, against {scores[baseline]:.2f} dB for {baseline} alone"
     error = 255 * detail(views[model] - truth).abs().mean(0)
     pictures["Original (detail)"] = detail(truth)
     return Row(heading, summary, pictures, error, "Error (8-bit levels)", 64)

@@ -1,5 +1,6 @@
 """The time and the memory that one call takes."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -37,6 +38,7 @@ def _on_gpu(call: Callable[[], Tensor], device: torch.device) -> Measurement:
 
 
 def _on_cpu(call: Callable[[], Tensor]) -> Measurement:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
     # The CPU's allocator keeps no statistics, but reports every change to the profiler.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         start = time.perf_counter()

@@ -1,6 +1,7 @@
 """CUDA and Triton kernels for stereo vision, under drop-in PyTorch modules."""
 
 from stereo_accel import io, losses, metrics, models, nn, ops
+from stereo_accel.graphs import graphed
 from stereo_accel.inference import disparity, enhance, upscale
 from stereo_accel.ops.runtime.backend import backend
 from stereo_accel.serialisation import load, save
@@ -10,6 +11,7 @@ __all__ = [
     "backend",
     "disparity",
     "enhance",
+    "graphed",
     "io",
     "load",
     "losses",

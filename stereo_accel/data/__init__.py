@@ -1,0 +1,8 @@
+"""Stereo datasets, generated scenes, and the degradations that the restoration models undo."""
+
+from stereo_accel.data import degrade
+from stereo_accel.data.generated import GeneratedScenes
+from stereo_accel.data.layouts import LAYOUTS, Split, open_dataset
+from stereo_accel.data.scene import Scene
+
+__all__ = ["LAYOUTS", "GeneratedScenes", "Scene", "Split", "degrade", "open_dataset"]

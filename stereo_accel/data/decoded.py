@@ -1,0 +1,60 @@
+"""Keeps decoded scenes in memory-mapped files, because decoding is slower than a training step."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stereo_accel.data.degrade import to_bytes
+from stereo_accel.data.scene import Scene
+from stereo_accel.io import atomic_write
+
+
+class Decoded(NamedTuple):
+    views: np.ndarray
+    """`[2, 3, H, W]` bytes."""
+    disparity: np.ndarray | None
+
+
+class DecodedScenes:
+    """Scenes as arrays. Every process that shares `folder` shares the files and their pages.
+
+    A scene is kept only if the whole dataset at that size would fit in `budget` bytes.
+    """
+
+    def __init__(
+        self, scenes: Sequence[Scene], folder: Path | None, budget: float, *, with_disparity: bool
+    ) -> None:
+        self.scenes, self.folder, self.budget = scenes, folder, budget
+        self.with_disparity = with_disparity
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __getitem__(self, index: int) -> Decoded:
+        if self.folder is None:
+            return self._decode(index)
+        views_file, disparity_file = (self.folder / f"{index}-{k}.npy" for k in Decoded._fields)
+        if views_file.exists():
+            disparity = np.load(disparity_file, mmap_mode="r") if self.with_disparity else None
+            return Decoded(np.load(views_file, mmap_mode="r"), disparity)
+        decoded = self._decode(index)
+        # The views mark an entry as whole, so they are written last.
+        arrays = {disparity_file: decoded.disparity, views_file: decoded.views}
+        files = {path: array for path, array in arrays.items() if array is not None}
+        if sum(array.nbytes for array in files.values()) * len(self) <= self.budget:
+            for path, array in files.items():
+                with atomic_write(path) as temporary:
+                    np.save(temporary, array)
+        return decoded
+
+    def _decode(self, index: int) -> Decoded:
+        scene = self.scenes[index]
+        views = to_bytes(torch.stack([scene.left, scene.right])).numpy()
+        if not self.with_disparity:
+            return Decoded(views, None)
+        if scene.disparity is None:
+            raise ValueError(f"scene {scene.name} has no ground-truth disparity to learn from")
+        return Decoded(views, scene.disparity.numpy())

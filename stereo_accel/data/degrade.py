@@ -1,0 +1,77 @@
+"""The degradations that the restoration models undo. Images are `[..., 3, H, W]` in [0, 1]."""
+
+import functools
+import io
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def to_bytes(image: Tensor) -> Tensor:
+    """Round to `uint8`, halves upwards as MATLAB does."""
+    return image.mul(255).add_(0.5).clamp_(0, 255).to(torch.uint8)
+
+
+def crop_to_multiple(image: Tensor, scale: int) -> Tensor:
+    """Drop the last rows and columns that `scale` does not divide."""
+    height, width = image.shape[-2:]
+    return image[..., : height - height % scale, : width - width % scale]
+
+
+def downscale(image: Tensor, scale: int) -> Tensor:
+    """MATLAB's antialiased bicubic `imresize` of an 8-bit image, after `crop_to_multiple`."""
+    if scale < 1 or min(image.shape[-2:]) < scale:
+        raise ValueError(f"cannot shrink an image of size {tuple(image.shape[-2:])} by {scale}")
+    image = crop_to_multiple(image, scale)
+    return _resize(image, image.shape[-2] // scale, image.shape[-1] // scale)
+
+
+def upscale_bicubic(image: Tensor, scale: int) -> Tensor:
+    """MATLAB's bicubic `imresize` of an 8-bit image: the super-resolution baseline."""
+    return _resize(image, image.shape[-2] * scale, image.shape[-1] * scale)
+
+
+def jpeg(image: Tensor, quality: int) -> tuple[Tensor, int]:
+    """One `[3, H, W]` image after 4:2:0 JPEG compression, and the file's size in bytes."""
+    if not 1 <= quality <= 100:
+        raise ValueError(f"quality must be from 1 to 100, got {quality}")
+    file = io.BytesIO()
+    Image.fromarray(to_bytes(image).permute(1, 2, 0).cpu().numpy()).save(
+        file, "JPEG", quality=quality
+    )
+    size = file.tell()
+    decoded = torch.from_numpy(np.array(Image.open(file))).permute(2, 0, 1)
+    return decoded.to(image) / 255, size
+
+
+def _resize(image: Tensor, height: int, width: int) -> Tensor:
+    levels = to_bytes(image).float()
+    for length in (height, width):  # each pass resizes the rows, rounds and transposes
+        rows = levels.movedim(-2, 0)
+        with torch.autocast(image.device.type, enabled=False):
+            resized = _bicubic_matrix(len(rows), length).to(image.device) @ rows.flatten(1)
+        resized = resized.add_(0.5).floor_().clamp_(0, 255)
+        levels = resized.unflatten(1, rows.shape[1:]).movedim(0, -1)
+    return (levels / 255).to(image.dtype).contiguous()
+
+
+@functools.lru_cache(maxsize=32)
+def _bicubic_matrix(source: int, target: int) -> Tensor:
+    """The sparse `[target, source]` resampling matrix, with the image mirrored at its borders."""
+    stretch = max(source / target, 1.0)
+    centres = (torch.arange(target, dtype=torch.float64) + 0.5) * source / target - 0.5
+    taps = (centres - 2 * stretch).floor()[:, None] + torch.arange(math.ceil(4 * stretch) + 2)
+    t = (taps - centres[:, None]).abs() / stretch
+    weights = torch.where(t <= 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
+    weights = weights * (t < 2)
+    weights = weights / weights.sum(1, keepdim=True)
+    columns = taps.long() % (2 * source)
+    columns = torch.minimum(columns, 2 * source - 1 - columns)
+    rows = torch.arange(target)[:, None].expand_as(columns)
+    indices = torch.stack([rows.flatten(), columns.flatten()])
+    return torch.sparse_coo_tensor(
+        indices, weights.flatten().float(), (target, source), check_invariants=True
+    ).coalesce()

@@ -1,0 +1,201 @@
+"""Generated stereo scenes with exact disparity: textured, slanted cut-outs before a wall and floor.
+
+Every surface is a plane, so its disparity is linear in the left view's coordinates and the point
+that a right pixel sees has a closed form. Both views sample the same continuous surface.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+from torch.nn import functional as F
+
+from stereo_accel.data.degrade import to_bytes
+from stereo_accel.data.scene import Scene
+
+Array = NDArray[np.float32]
+Outline = Callable[[Array, Array], Array]
+"""From offsets to a surface's centre, the distance in pixels inside its edge."""
+
+# scikit-image's public-domain and CC0 photographs. Its Motorcycle pair is kept for testing.
+PHOTOGRAPHS = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "rocket")
+_TEXTURE_SIZE = 256
+
+
+class GeneratedScenes(Sequence[Scene]):
+    """`count` scenes, each a function of `seed` and its index, with disparities under 64."""
+
+    def __init__(self, count: int = 400, size: tuple[int, int] = (288, 544), seed: int = 0) -> None:
+        self.length, self.size, self.seed = count, size, seed
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[i] for i in chosen]
+        surfaces = _arrange(np.random.default_rng([self.seed, chosen]), *self.size)
+        left, disparity, owner = _render(surfaces, *self.size, view=0)
+        right, _, right_owner = _render(surfaces, *self.size, view=1)
+        match = np.rint(np.arange(self.size[1]) - disparity).astype(np.int64)
+        seen = np.take_along_axis(right_owner, match.clip(0, self.size[1] - 1), axis=1) == owner
+        return Scene(
+            f"generated-{self.seed}-{chosen:04d}",
+            to_bytes(torch.from_numpy(left)) / 255,
+            to_bytes(torch.from_numpy(right)) / 255,
+            torch.from_numpy(disparity),
+            torch.from_numpy(seen & (match >= 0)),
+        )
+
+
+@dataclass(frozen=True)
+class _Surface:
+    centre: tuple[float, float]
+    reach: tuple[float, float]
+    """Half the width and height of a box around it."""
+    disparity: float
+    slope: tuple[float, float]
+    outline: Outline | None
+    paint: Callable[[Array, Array], Array]
+
+
+def _arrange(rng: Generator, height: int, width: int) -> list[_Surface]:
+    """Surfaces from far to near."""
+    far = rng.uniform(4, 16)
+    near = rng.uniform(far + 12, 52)
+    middle, everywhere = (width / 2, height / 2), (2.0 * width, 2.0 * height)
+    tilt = (rng.uniform(-4, 4) / width, rng.uniform(-3, 3) / height)
+    surfaces = [_Surface(middle, everywhere, far, tilt, None, _paint(rng))]
+    if rng.random() < 0.7:
+        horizon = rng.uniform(0.2, 0.7) * height
+        slope = (rng.uniform(-8, 8) / width, (near - far) / (height - horizon))
+        surfaces.append(_Surface((width / 2, horizon), everywhere, far, slope, None, _paint(rng)))
+    count = 2 + int(rng.uniform(1.5, 6) * height * width / 1e4)
+    for disparity in np.sort(rng.uniform(far, near, count)).tolist():
+        radius = 12 * 9 ** rng.random()
+        outline, reach = _outline(rng, radius)
+        steepest = min(0.25, 7 / radius) * rng.random()
+        slope = (rng.uniform(-1, 1) * steepest / 2, rng.uniform(-1, 1) * steepest / 2)
+        centre = (rng.uniform(0, width), rng.uniform(0, height))
+        surfaces.append(_Surface(centre, reach, disparity, slope, outline, _paint(rng)))
+    return surfaces
+
+
+def _outline(rng: Generator, radius: float) -> tuple[Outline, tuple[float, float]]:
+    """A box, bar, ellipse, ring, star or lattice, and the half sides of a box that holds it."""
+    kind = rng.choice(["box", "box", "bar", "bar", "ellipse", "ring", "star", "star", "lattice"])
+    upright = kind in ("box", "bar", "lattice") and rng.random() < 0.5
+    angle = rng.integers(2) * np.pi / 2 + rng.normal(0, 0.06) if upright else rng.uniform(0, np.pi)
+    cos, sin = float(np.cos(angle)), float(np.sin(angle))
+    stroke = 1.2 * 6 ** rng.random()
+    long, short = (
+        (1.5 * radius, stroke) if kind == "bar" else (radius, radius * rng.uniform(0.3, 1))
+    )
+    lobes, depth, pitch = int(rng.integers(2, 8)), rng.uniform(0.05, 0.3), rng.uniform(20, 60)
+
+    def outline(x: Array, y: Array) -> Array:
+        u, v = cos * x + sin * y, cos * y - sin * x
+        if kind in ("box", "bar", "lattice"):
+            inside = np.minimum(long - np.abs(u), short - np.abs(v))
+            if kind == "lattice":
+                to_strut = np.minimum(np.abs(u % pitch - pitch / 2), np.abs(v % pitch - pitch / 2))
+                inside = np.minimum(inside, stroke - to_strut)
+            return inside
+        inside = short - np.sqrt((u * (short / long)) ** 2 + v * v)
+        if kind == "ring":
+            return np.minimum(inside, 2 * stroke - inside)
+        if kind == "star":
+            return inside - depth * short * (1 + np.sin(lobes * np.arctan2(v, u)))
+        return inside
+
+    reach = (abs(cos) * long + abs(sin) * short + 2, abs(sin) * long + abs(cos) * short + 2)
+    return outline, reach
+
+
+def _paint(rng: Generator) -> Callable[[Array, Array], Array]:
+    """A texture, turned, zoomed, recoloured and shaded. Some are almost plain, as walls are."""
+    textures = _textures()
+    texture = textures[rng.integers(len(textures))]
+    angle = rng.uniform(0, 2 * np.pi)
+    step = 2 * rng.uniform(0.6, 1.3)
+    cos, sin = float(step * np.cos(angle)), float(step * np.sin(angle))
+    start_u, start_v = rng.uniform(-1, 1, 2).tolist()
+    contrast = rng.uniform(0.03, 0.3) if rng.random() < 0.35 else rng.uniform(0.5, 1.3)
+    mixing = contrast * (np.eye(3)[rng.permutation(3)] * rng.uniform(0.7, 1.2, (3, 1)))
+    colour = rng.uniform(0.05, 0.85) + rng.uniform(-0.5, 0.5, 3) * rng.random() ** 1.5
+    light_x, light_y = rng.normal(0, 0.0015, 2).tolist()
+    recolour, base = mixing.astype(np.float32), colour.clip(0.03, 0.95).astype(np.float32)
+
+    def paint(x: Array, y: Array) -> Array:
+        u = (cos * x + sin * y) / texture.shape[-1] + start_u
+        v = (cos * y - sin * x) / texture.shape[-2] + start_v
+        grid = torch.from_numpy(np.stack([u, v], axis=-1))[None]
+        sampled = F.grid_sample(texture, grid, padding_mode="reflection", align_corners=False)
+        colours = np.tensordot(recolour, sampled[0].numpy(), 1) + base[:, None, None]
+        return colours * (1 + light_x * x + light_y * y)
+
+    return paint
+
+
+@functools.cache
+def _textures() -> list[torch.Tensor]:
+    """Zero-mean `[1, 3, H, W]` textures: photographs at two sizes, noise, and striped noise."""
+    import skimage.data
+
+    images = []
+    for name in PHOTOGRAPHS:
+        photograph = torch.from_numpy(np.atleast_3d(getattr(skimage.data, name)()) / 255).float()
+        photograph = photograph.permute(2, 0, 1).expand(3, -1, -1)[None]
+        images += [photograph, F.interpolate(photograph, scale_factor=0.5, mode="area")]
+    rng = np.random.default_rng(0)
+    frequencies = np.fft.fftfreq(_TEXTURE_SIZE)
+    for index in range(12):
+        frequency = np.hypot(frequencies[:, None] * rng.choice([1, 1, 6]), frequencies) + 0.01
+        white = np.fft.fft2(rng.normal(size=(4, _TEXTURE_SIZE, _TEXTURE_SIZE)))
+        patterned = index % 2
+        noise = np.fft.ifft2(white / frequency ** (rng.uniform(0.8, 1.6) + 1.4 * patterned)).real
+        noise = noise / noise.std()
+        if patterned:
+            noise = np.tanh(12 * np.sin(rng.uniform(1, 3) * noise))
+        images.append(torch.from_numpy(0.16 * noise[:1] + 0.05 * noise[1:]).float()[None])
+    return [(image - image.mean((2, 3), keepdim=True)).contiguous() for image in images]
+
+
+def _render(
+    surfaces: list[_Surface], height: int, width: int, view: int
+) -> tuple[Array, Array, NDArray[np.int32]]:
+    """The left (0) or right (1) view, its disparity and each pixel's surface."""
+    image = np.zeros((3, height, width), np.float32)
+    nearest = np.full((height, width), -np.inf, np.float32)
+    owner = np.zeros((height, width), np.int32)
+    for index, surface in enumerate(surfaces):
+        (slope_x, slope_y), (reach_x, reach_y) = surface.slope, surface.reach
+        centre_x, centre_y = surface.centre[0] - view * surface.disparity, surface.centre[1]
+        reach_x += abs(slope_x) * reach_x + abs(slope_y) * reach_y
+        rows, columns = _span(centre_y, reach_y, height), _span(centre_x, reach_x, width)
+        x, y = np.meshgrid(
+            np.arange(columns.start, columns.stop, dtype=np.float32) - centre_x,
+            np.arange(rows.start, rows.stop, dtype=np.float32) - centre_y,
+        )
+        if x.size == 0:
+            continue
+        x = (x + view * slope_y * y) / (1 - view * slope_x)
+        disparity = surface.disparity + slope_x * x + slope_y * y
+        cover = (disparity > nearest[rows, columns]).astype(np.float32)
+        if surface.outline:
+            cover *= (surface.outline(x, y) / 1.3 + 0.5).clip(0, 1)
+        image[:, rows, columns] += cover * (surface.paint(x, y) - image[:, rows, columns])
+        np.copyto(nearest[rows, columns], disparity, where=cover > 0.5)
+        np.copyto(owner[rows, columns], index, where=cover > 0.5)
+    return image, nearest, owner
+
+
+def _span(centre: float, reach: float, length: int) -> slice:
+    start = min(max(int(centre - reach), 0), length)
+    return slice(start, min(max(int(centre + reach) + 1, start), length))

@@ -1,0 +1,95 @@
+# ruff: noqa: RUF009 (`option` returns a `field`)
+"""Where and how a run computes, as opposed to what it learns."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from stereo_accel.training.recipe import option
+
+
+@dataclass(frozen=True)
+class Environment:
+    """These may change when a run is resumed."""
+
+    device: str | None = option(None, "'cpu' or 'cuda'; by default a GPU if there is one.")
+    precision: Literal["bf16", "fp32"] | None = option(None, "By default bf16 on a GPU only.")
+    graph: bool = option(True, "Replay the step as a CUDA graph.")
+    deterministic: bool = option(False, "Repeat, and resume, to exactly the same weights.")
+    workers: int | None = option(None, "Loader processes; by default up to 8 for each GPU.")
+    cache_gb: float = option(16.0, "Disk space for decoded scenes, freed when the run ends.")
+    vgg_weights: Path | None = option(None, "A folder with VGG-16 and VGG-19, instead of the hub.")
+    save_every: int = option(1000, "Steps between checkpoints.")
+    log_every: int = option(50, "Steps between points on the curves.")
+
+    def __post_init__(self) -> None:
+        least = {"workers": 0, "cache_gb": 0, "save_every": 1, "log_every": 1}
+        for name, lowest in least.items():
+            if (value := getattr(self, name)) is not None and not value >= lowest:
+                raise ValueError(f"{name} must be at least {lowest}, got {value}")
+        if self.precision not in (None, "bf16", "fp32"):
+            raise ValueError(f"precision must be 'bf16' or 'fp32', got {self.precision!r}")
+
+
+@dataclass(frozen=True)
+class Process:
+    """This process's place among those that `torchrun` started."""
+
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def wait_for_all(self) -> None:
+        if self.count > 1:
+            dist.barrier()
+
+
+@contextmanager
+def enter(environment: Environment) -> Iterator[Process]:
+    """Choose the device, join the other processes and set PyTorch's switches, until the end."""
+    device = _choose_device(environment.device)
+    joins = dist.is_torchelastic_launched() and not dist.is_initialized()
+    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
+    deterministic = environment.deterministic or before[0]
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = not deterministic
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if joins:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        if dist.is_available() and dist.is_initialized():
+            yield Process(device, dist.get_rank(), dist.get_world_size())
+        else:
+            yield Process(device)
+    finally:
+        if deterministic and not before[0]:
+            torch.use_deterministic_algorithms(False)
+        torch.backends.cudnn.benchmark = before[1]
+    # Not after an error: that could wait for ever on the others, which torchrun is about to end.
+    if joins:
+        dist.destroy_process_group()
+
+
+def _choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}") from error
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {name}, but PyTorch sees no GPU")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return device

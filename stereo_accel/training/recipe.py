@@ -1,0 +1,96 @@
+# ruff: noqa: RUF009 (`option` returns a `field`)
+"""Everything that decides what a run learns. The papers' values are in `papers.py`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+
+def option(default: Any, explanation: str) -> Any:
+    """A field, with the text that the command line shows for it."""
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata={"help": explanation})
+    return field(default=default, metadata={"help": explanation})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One stage of training. Derive others with `dataclasses.replace`."""
+
+    architecture: Literal["NAFSSR", "SLEDNet", "PSMNet", "MarsSQE"]
+    model: dict[str, Any] = option({}, "An argument of the model, as NAME=VALUE.")
+    losses: dict[str, float] = option({}, "A loss's weight, as NAME=VALUE; 0 leaves it out.")
+    head_weights: tuple[float, ...] = option((), "Each disparity head's weight, not the model's.")
+    steps: int | None = option(None, "Length of each stage in steps; overrides the epochs.")
+    epochs: int | None = option(None, "Length of each stage in passes over the scenes.")
+    batch: int = option(8, "Crops in a step, over all processes.")
+    crop: tuple[int, int] = option((256, 256), "Height and width of the model's input.")
+    augment: Literal["paper", "wide"] = option(
+        "paper", "'wide' adds zoom and colour, and for disparity, shifts and unequal cameras."
+    )
+    quality: tuple[int, ...] = option((30,), "MarsSQE's JPEG quality; repeat it to mix several.")
+    parallax_model: str = option("sled-net", "Weights of the parallax loss's disparity model.")
+    optimiser: Literal["adam", "muon"] = option("adam", "Muon learns more in a short run.")
+    learning_rate: float = option(1e-3, "The peak learning rate.")
+    betas: tuple[float, float] = option((0.9, 0.999), "Adam's two decay rates.")
+    weight_decay: float = option(0.0, "Decoupled weight decay, on convolutions and matrices.")
+    schedule: Literal["constant", "cosine", "linear", "step"] = option(
+        "constant", "How the learning rate falls."
+    )
+    final_learning_rate: float = option(1e-7, "Where the cosine and linear schedules end.")
+    decay: float = option(0.1, "The step schedule's factor.")
+    decay_epochs: int = option(1, "Epochs between the step schedule's falls.")
+    warmup: int = option(0, "Steps over which the learning rate first rises.")
+    clip: float = option(0.0, "The largest gradient norm; 0 for no limit.")
+    ema: float = option(0.0, "Decay of the averaged weights that are saved; 0 for no average.")
+    quick_start: bool = option(False, "Initialise a new model for a short run.")
+    feature_blocks: tuple[int, int, int, int] | None = option(
+        None, "Train only the first blocks of each disparity feature stage (of 3 16 3 3)."
+    )
+    freeze_norm: bool = option(False, "Keep batch norm's statistics as they are.")
+    seed: int = option(0, "Seeds the weights, the crops and stochastic depth.")
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Recipe).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                raise ValueError(
+                    f"{name} must be one of {get_args(hint)}, got {getattr(self, name)!r}"
+                )
+        if self.steps is None and self.epochs is None:
+            raise ValueError("a recipe needs steps or epochs")
+        for name in ("steps", "epochs", "batch", "crop", "learning_rate", "decay", "decay_epochs"):
+            self._require(name, "positive", lambda value: 0 < value < math.inf)
+        for name in ("weight_decay", "final_learning_rate", "warmup", "clip", "seed", "losses"):
+            self._require(name, "zero or more", lambda value: 0 <= value < math.inf)
+        for name in ("betas", "ema"):
+            self._require(name, "at least 0 and under 1", lambda value: 0 <= value < 1)
+        self._require("head_weights", "zero or more", lambda value: 0 <= value < math.inf)
+        self._require("quality", "from 1 to 100", lambda value: 1 <= value <= 100)
+        if not any(self.losses.values()):
+            raise ValueError(f"losses must have a weight above zero, got {self.losses}")
+
+    def _require(self, name: str, condition: str, holds: Callable[[float], bool]) -> None:
+        value = getattr(self, name)
+        values = list(value.values()) if isinstance(value, dict) else value
+        values = values if isinstance(values, tuple | list) else [values]
+        if value is not None and not all(isinstance(v, int | float) and holds(v) for v in values):
+            raise ValueError(f"{name} must be {condition}, got {value}")
+
+    def length(self, scenes: int) -> int:
+        """The number of steps, on a dataset of this many scenes."""
+        return self.steps or math.ceil((self.epochs or 0) * scenes / self.batch)
+
+    def learning_rate_at(self, step: int, scenes: int) -> float:
+        progress = step / self.length(scenes)
+        if self.schedule == "step":
+            epoch = step * self.batch // scenes
+            rate = self.learning_rate * self.decay ** (epoch // self.decay_epochs)
+        else:
+            left = {
+                "constant": 1.0,
+                "cosine": (1 + math.cos(math.pi * progress)) / 2,
+                "linear": 1 - progress,
+            }[self.schedule]
+            rate = left * self.learning_rate + (1 - left) * self.final_learning_rate
+        return rate * min((step + 1) / (self.warmup + 1), 1)

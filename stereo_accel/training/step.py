@@ -1,0 +1,86 @@
+"""One training step: forward, backward, guard, update and average, replayed as a graph on a GPU."""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from stereo_accel.data.crops import Sample
+from stereo_accel.graphs import graphed, on_side_stream
+from stereo_accel.training.learner import Learner
+from stereo_accel.training.recipe import Recipe
+from stereo_accel.training.tasks import Task
+
+_DISTRIBUTED_WARMUP = 11  # DistributedDataParallel times its first ten steps, with host syncs
+
+
+class TrainingStep:
+    """`step(batch, index, learning_rate)` returns each loss, and `skipped`, as device tensors."""
+
+    def __init__(self, task: Task, recipe: Recipe, *, bfloat16: bool, graph: bool) -> None:
+        self.task, self.recipe, self.bfloat16 = task, recipe, bfloat16
+        self.device = next(task.model.parameters()).device
+        self.averaged = task.model
+        if recipe.ema:
+            self.averaged = copy.deepcopy(task.model).requires_grad_(False)
+        self._decay = torch.zeros((), device=self.device)
+
+        self.objectives: dict[str, nn.Module] = {"model": task}
+        self.learners = {"model": Learner(task.network, recipe)}
+        if task.critic is not None:
+            self.objectives["critic"] = task.critic
+            self.learners["critic"] = Learner(task.critic, recipe)
+
+        stream = torch.cuda.Stream() if graph and self.device.type == "cuda" else None
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if distributed:
+            with on_side_stream(stream) if stream else nullcontext():
+                self.objectives = {
+                    name: DistributedDataParallel(objective)
+                    for name, objective in self.objectives.items()
+                }
+        warmup = _DISTRIBUTED_WARMUP if distributed else 3
+        self._run = graphed(self._step, warmup=warmup, stream=stream) if graph else self._step
+
+    def __call__(self, batch: Sample, index: int, learning_rate: float) -> dict[str, Tensor]:
+        for learner in self.learners.values():
+            learner.learning_rate.fill_(learning_rate)
+        # A short memory at first, so that a short run does not average in its random start.
+        self._decay.fill_(min(self.recipe.ema, (1 + index) / (10 + index)))
+        return self._run({k: v.to(self.device, non_blocking=True) for k, v in batch.items()})
+
+    def _step(self, batch: Sample) -> dict[str, Tensor]:
+        with self._autocast():
+            terms, output = self.objectives["model"](batch)
+        terms["total"] = sum(self.recipe.losses[name] * term for name, term in terms.items())
+        terms["skipped"] = self.learners["model"].update(terms["total"])
+        if "critic" in self.objectives:
+            with self._autocast():
+                terms["discriminator"] = self.objectives["critic"](output, batch["target"])
+            self.learners["critic"].update(terms["discriminator"])
+        if self.recipe.ema:
+            self._average()
+        return {name: term.detach() for name, term in terms.items()}
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        model, averages = self.task.model, list(self.averaged.parameters())
+        lags = torch._foreach_sub(list(model.parameters()), averages)
+        torch._foreach_mul_(lags, 1 - self._decay)
+        torch._foreach_add_(averages, lags)
+        if buffers := list(model.buffers()):
+            torch._foreach_copy_(list(self.averaged.buffers()), buffers)
+
+    def parts(self) -> dict[str, nn.Module | Learner]:
+        """All that a checkpoint holds, in the order in which it has to be restored."""
+        parts: dict[str, nn.Module | Learner] = {"model": self.task.model}
+        if self.recipe.ema:
+            parts["averaged"] = self.averaged
+        if self.task.critic is not None:
+            parts["critic"] = self.task.critic
+        return parts | {f"{name}_optimiser": learner for name, learner in self.learners.items()}

@@ -1,0 +1,72 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import stereo_accel as sa
+from stereo_accel.cli import main
+from stereo_accel.training.checkpoint import read_checkpoint
+
+TINY = "--model width=8 --model blocks=1 --steps 2 --batch 1 --crop 8 8"
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *map(str, arguments)])
+    return stop.value.code
+
+
+def test_options_reach_every_stage(tmp_path, capsys):
+    for side in ("left", "right"):
+        sa.io.write_image(tmp_path / "pairs" / side / "a.png", torch.rand(3, 60, 60))
+    options = f"{TINY} --loss vgg=0 --loss lpips=0 --betas 0.8 0.7 --no-graph --precision bf16"
+    data = ["--data", f"folder={tmp_path / 'pairs'}", "--data", "generated"]
+    assert command("sc-nafssr", "-o", tmp_path / "run", *options.split(), *data) == 0
+    weights = Path(capsys.readouterr().out.strip())
+    assert weights.parent.name == "stage-3" and sa.load(weights).settings["width"] == 8
+    checkpoint = read_checkpoint(weights.with_name("checkpoint.safetensors"))
+    assert checkpoint.run["recipe"]["betas"] == [0.8, 0.7] and "critic" in checkpoint.states
+    assert checkpoint.run["scenes"] == [1, 400]
+
+
+def test_pythons_false_is_false(tmp_path):
+    options = "--model size=S --model attention=False --quality 40 --quality 50 --crop 8 8"
+    assert command("marssqe", "-o", tmp_path, *options.split(), "--steps", 1) == 0
+    assert sa.load(tmp_path / "weights.safetensors").settings["attention"] is False
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("raft", "must be one of sc-nafssr"),
+        ("nafssr --model width", "expected NAME=VALUE, got 'width'"),
+        ("nafssr --data kitti2015", "needs the folder"),
+        ("nafssr --batch 0", "batch must be positive"),
+        ("nafssr --device tpu0", "device must be"),
+        ("nafssr --resume --overwrite", "exclude each other"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, tmp_path, capsys):
+    assert command(*arguments.split(), "-o", tmp_path / "run") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "architecture"),
+    [
+        ("train_nafssr", "", "NAFSSR"),
+        ("train_sled_net", "--network 1-hourglass", "PSMNet"),
+        ("train_marssqe", "--size S --quality 50", "MarsSQE"),
+    ],
+)
+def test_examples_run_with_no_download(
+    script, options, architecture, tmp_path, monkeypatch, capsys
+):
+    path = Path(__file__).parents[2] / "examples" / f"{script}.py"
+    monkeypatch.setattr(sys, "argv", [path.name, str(tmp_path), "--steps", "1", *options.split()])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(path), run_name="__main__")
+    assert stop.value.code == 0
+    assert type(sa.load(capsys.readouterr().out.strip())).__name__ == architecture

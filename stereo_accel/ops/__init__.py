@@ -4,6 +4,7 @@ from stereo_accel.ops.attention import epipolar_attention, patch_attention, ster
 from stereo_accel.ops.convex_upsample import convex_upsample
 from stereo_accel.ops.correlation_lookup import correlation_lookup
 from stereo_accel.ops.cost_volume import cost_volume
+from stereo_accel.ops.cost_volume_conv import cost_volume_conv
 from stereo_accel.ops.dense_block import dense_block
 from stereo_accel.ops.soft_argmin import soft_argmin
 
@@ -11,6 +12,7 @@ __all__ = [
     "convex_upsample",
     "correlation_lookup",
     "cost_volume",
+    "cost_volume_conv",
     "dense_block",
     "epipolar_attention",
     "patch_attention",

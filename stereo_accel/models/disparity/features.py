@@ -4,7 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel.models.disparity.layers import Layers, conv_norm_2d, run, with_relus
+from stereo_accel.ops.batch_norm.activation import Activation
+from stereo_accel.ops.convolution import convolve
 from stereo_accel.ops.resample import average_pool, resize
+from stereo_accel.ops.runtime.backend import exporting
 
 CHANNELS = 32
 STRIDE = 4
@@ -44,22 +47,31 @@ def extract_features(
     layers: Layers, left: Tensor, right: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
     """Both views share one batch, but in training each has its own batch statistics."""
-    x = torch.cat([left, right])
+    x = Activation(torch.cat([left, right]))
     for index in (0, 2, 4):
         x = run(layers.firstconv[index], x, relu=True, views=2)
-    shallow = _run_blocks([*layers.layer1, *layers.layer2], x)
-    deep = _run_blocks([*layers.layer3, *layers.layer4], shallow)
+    shallow = x = _run_blocks([*layers.layer1, *layers.layer2], x)
+    deep = _run_blocks([*layers.layer3, *layers.layer4], x).value
+    x = Activation(torch.cat([shallow.value, deep, *_pyramid(layers, deep, align_corners)], 1))
+    features = convolve(run(layers.lastconv[0], x, relu=True, views=2), layers.lastconv[2])
+    both = features.unflatten(0, (2, left.shape[0]))
+    return both[0], both[1]
 
-    parts, pooled, covered = [shallow, deep], deep, 1
+
+def _pyramid(layers: Layers, deep: Tensor, align_corners: bool) -> list[Tensor]:
+    """Context from ever larger windows, each at `deep`'s size."""
+    contexts, pooled, covered = [], deep, 1
     for name, window in reversed(_WINDOWS.items()):
-        pooled = average_pool(deep, window)
-        context = run(getattr(layers, name)[1], pooled, relu=True, views=2)
-        parts.append(resize(context, deep.shape[2:], align_corners))
-    x = layers.lastconv[2](run(layers.lastconv[0], torch.cat(parts, 1), relu=True, views=2))
-    return x[: left.shape[0]], x[left.shape[0] :]
+        # Pooling the previous level is the same, unless the map's size cuts the window short.
+        if exporting() or deep.shape[2] < window or deep.shape[3] < window:
+            pooled, covered = deep, 1
+        pooled, covered = average_pool(pooled, window // covered), window
+        context = run(getattr(layers, name)[1], pooled, relu=True, views=2).value
+        contexts.append(resize(context, deep.shape[2:], align_corners))
+    return contexts
 
 
-def _run_blocks(blocks: list[Layers], x: Tensor) -> Tensor:
+def _run_blocks(blocks: list[Layers], x: Activation) -> Activation:
     for block in blocks:
         downsample = getattr(block, "downsample", None)
         shortcut = x if downsample is None else run(downsample, x, views=2)

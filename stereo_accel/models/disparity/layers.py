@@ -2,9 +2,10 @@
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from stereo_accel.ops.batch_norm.activation import Activation
+from stereo_accel.ops.convolution import conv_norm
 
 # A container of layers: ours, or another implementation's with the same names.
 Layers = Any
@@ -30,20 +31,6 @@ def with_relus(*pairs: nn.Module) -> nn.Sequential:
     return nn.Sequential(*(layer for pair in pairs for layer in (pair, nn.ReLU())))
 
 
-def run(
-    pair: Layers, x: Tensor, *, add: Tensor | None = None, relu: bool = False, views: int = 1
-) -> Tensor:
-    return finish(pair[1], pair[0](x), add=add, relu=relu, views=views)
-
-
-def finish(
-    norm: Layers, x: Tensor, *, add: Tensor | None = None, relu: bool = False, views: int = 1
-) -> Tensor:
-    if not norm.training or x.numel() == views * x.shape[1]:
-        x = F.batch_norm(
-            x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=norm.eps
-        )
-    else:
-        x = norm(x) if views == 1 else torch.cat([norm(view) for view in x.chunk(views)])
-    x = x if add is None else x + add
-    return F.relu(x) if relu else x
+def run(pair: Layers, x: Tensor | Activation, **options: Any) -> Activation:
+    """`conv_norm` of a (convolution, norm) pair."""
+    return conv_norm(x, pair[0], pair[1], **options)

@@ -14,6 +14,9 @@ from stereo_accel.models.disparity.features import (
     feature_layers,
 )
 from stereo_accel.models.disparity.layers import Layers, conv_norm_3d, run, with_relus
+from stereo_accel.ops.batch_norm.activation import Activation
+from stereo_accel.ops.convolution import convolve
+from stereo_accel.ops.cost_volume_conv import cost_volume_conv_norm
 from stereo_accel.ops.runtime.checks import check_views
 
 _IMAGENET = (0.485, 0.229), (0.456, 0.224), (0.406, 0.225)  # mean and deviation of R, G and B
@@ -73,7 +76,7 @@ class CostVolumeNetwork(nn.Module):
 
     def match(self, left: Tensor, right: Tensor) -> Disparities:
         """`forward` for views that are already normalised and padded."""
-        # The range grows outwards to whole levels, and the volume to what the regulariser can halve.
+        # The range grows outwards to whole levels, and the volume until it can be halved.
         first = self.min_disparity // STRIDE
         count = _round_up(self.max_disparity, STRIDE) // STRIDE - first
         levels = range(first, first + _round_up(count, self._volume_multiple))
@@ -94,15 +97,14 @@ class CostVolumeNetwork(nn.Module):
             return maps[-1].clamp(self.min_disparity, self.max_disparity - 1)
         return maps[-1]
 
-    def regularise(self, volume: Tensor) -> list[Tensor]:
+    def regularise(self, volume: Activation) -> list[Tensor]:
         """`[B, 1, D, H, W]` costs: one for each loss weight in training, otherwise the last."""
         raise NotImplementedError
 
-    def _first_volume(self, left: Tensor, right: Tensor, levels: range) -> Tensor:
-        volume = ops.cost_volume(left, right, levels).contiguous(
-            memory_format=torch.channels_last_3d
-        )
-        return run(self.dres0[2], run(self.dres0[0], volume, relu=True), relu=True)
+    def _first_volume(self, left: Tensor, right: Tensor, levels: range) -> Activation:
+        conv, norm = self.dres0[0]
+        volume = cost_volume_conv_norm(left, right, conv.weight, levels, norm)
+        return run(self.dres0[2], volume, relu=True)
 
     def _prepare(self, image: Tensor) -> Tensor:
         """Normalise, pad on the top and right, and lay out channels last."""
@@ -123,13 +125,13 @@ def head_layers() -> nn.Sequential:
     )
 
 
-def run_head(head: Layers, volume: Tensor) -> Tensor:
-    return head[2](run(head[0], volume, relu=True))
+def run_head(head: Layers, volume: Activation) -> Tensor:
+    return convolve(run(head[0], volume, relu=True), head[2])
 
 
 def residual_layers() -> nn.Sequential:
     return nn.Sequential(conv_norm_3d(32, 32), nn.ReLU(), conv_norm_3d(32, 32))
 
 
-def run_residual(layers: Layers, volume: Tensor) -> Tensor:
+def run_residual(layers: Layers, volume: Activation) -> Activation:
     return run(layers[2], run(layers[0], volume, relu=True), add=volume)

@@ -12,6 +12,7 @@ from stereo_accel.models.disparity.network import (
     run_head,
     run_residual,
 )
+from stereo_accel.ops.batch_norm.activation import Activation
 
 
 class PSMNet(CostVolumeNetwork):
@@ -43,7 +44,7 @@ class PSMNet(CostVolumeNetwork):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"hourglasses": self.hourglasses}
 
-    def regularise(self, volume: Tensor) -> list[Tensor]:
+    def regularise(self, volume: Activation) -> list[Tensor]:
         volume = base = run_residual(self.dres1, volume)
         first_encoded = decoded = None
         costs: list[Tensor] = []

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from stereo_accel.models.disparity.layers import Layers, conv_norm_3d, finish, run
+from stereo_accel.models.disparity.layers import Layers, conv_norm_3d, run
 from stereo_accel.models.disparity.network import (
     CostVolumeNetwork,
     head_layers,
@@ -16,7 +16,9 @@ from stereo_accel.models.disparity.network import (
     run_head,
     run_residual,
 )
-from stereo_accel.ops.resample import average_pool, resize
+from stereo_accel.ops.batch_norm.activation import Activation
+from stereo_accel.ops.convolution import convolve
+from stereo_accel.ops.resample import average_pool, resize_norm
 
 _ENCODER_WIDTHS = (32, 64, 64, 128)
 _STACK_WIDTHS = (32, 64, 64, 64, 32)
@@ -61,7 +63,7 @@ class SLEDNet(CostVolumeNetwork):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"regulariser": self.regulariser}
 
-    def regularise(self, volume: Tensor) -> list[Tensor]:
+    def regularise(self, volume: Activation) -> list[Tensor]:
         if self.regulariser == "scc":
             volume = run_residual(self.dres1, volume)
             for pair in self.stack:
@@ -73,17 +75,15 @@ class SLEDNet(CostVolumeNetwork):
         for scale, blocks in enumerate(self.encoder):
             if scale:
                 skips.append(volume)
-                volume = average_pool(volume, 2)
+                volume = Activation(average_pool(volume.value, 2))
             for block in blocks:
                 volume = _run_block(block, volume)
         for stage in self.decoder:
-            volume = self._merge(stage.project, volume, skips.pop())
+            # A 1x1x1 convolution commutes with resizing, so it runs on an eighth of the voxels.
+            conv, norm = stage.project
+            volume = resize_norm(convolve(volume, conv), norm, skips.pop(), self.align_corners)
             volume = _run_block(stage.block, volume)
         return [*costs, run_head(self.head, volume)]
-
-    def _merge(self, pair: Layers, coarse: Tensor, skip: Tensor) -> Tensor:
-        x = resize(pair[0](coarse), skip.shape[2:], self.align_corners)
-        return finish(pair[1], x, add=skip)
 
 
 def _block(inputs: int, width: int, dilation: int = 1) -> nn.ModuleDict:
@@ -93,6 +93,6 @@ def _block(inputs: int, width: int, dilation: int = 1) -> nn.ModuleDict:
     return block
 
 
-def _run_block(block: Layers, volume: Tensor) -> Tensor:
+def _run_block(block: Layers, volume: Activation) -> Activation:
     shortcut = run(block.shortcut, volume) if "shortcut" in block else volume
     return run(block.conv, volume, add=shortcut, relu=True)

@@ -1,0 +1,92 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import stereo_accel as sa
+from tests.support.parity import DEVICE, DTYPES, assert_matches_reference, randn
+
+RAN = ["dense_block", "dense_block_backward"]
+
+
+def make_block(*arguments, **settings):
+    return sa.nn.ResidualDenseBlock(*arguments, **settings).to(DEVICE)
+
+
+def test_it_is_the_block_written_with_modules():
+    block, x = make_block(5, 3, 4, negative_slope=0.1), randn(2, 5, 6, 7, channels_last=False)
+    stack = x
+    for layer in block.layers:
+        stack = torch.cat([stack, nn.LeakyReLU(0.1)(layer(stack))], 1)
+    out = block(x)
+    torch.testing.assert_close(out, x + block.fuse(stack), atol=1e-5, rtol=1e-4)
+    assert out.is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("channels", "layers", "growth"), [(48, 4, 24), (32, 2, 32)])
+def test_model_widths(channels, layers, growth, dtype):
+    block = make_block(channels, layers, growth).to(dtype)
+    assert_matches_reference(block, randn(1, channels, 3, 7, dtype=dtype), ran=RAN)
+
+
+@given(
+    widths=st.tuples(st.integers(1, 20), st.integers(1, 3), st.sampled_from([1, 7, 35])),
+    size=st.sampled_from([(1, 1, 1), (2, 1, 3), (2, 3, 1), (1, 2, 66), (1, 6, 2)]),
+    slope=st.sampled_from([0.0, 0.1]),
+    layout=st.booleans(),
+)
+def test_any_width_and_size(widths, size, slope, layout):
+    x = randn(size[0], widths[0], *size[1:], channels_last=layout)
+    assert_matches_reference(make_block(*widths, negative_slope=slope), x, ran=RAN)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_autocast(dtype):
+    assert_matches_reference(make_block(8, 2, 8), randn(1, 8, 3, 4), ran=RAN, autocast=dtype)
+
+
+def test_frozen_parameters_and_an_expanded_gradient():
+    block = make_block(4, 2, 3).requires_grad_(False)
+    assert_matches_reference(block, randn(1, 4, 3, 4), ran=RAN)
+    gradients, x = [], randn(1, 4, 3, 8)[..., ::2].requires_grad_()
+    for backend in ("reference", "kernel"):
+        with sa.backend(backend):
+            gradients += torch.autograd.grad(block(x).sum(), x)
+    torch.testing.assert_close(*gradients)
+
+
+def test_empty_batch():
+    block, x = make_block(4, 2, 3), randn(0, 4, 3, 3).requires_grad_()
+    with sa.backend("kernel"):
+        block(x).sum().backward()
+    assert x.grad.shape == x.shape
+    assert not any(p.grad.any() for p in block.parameters())
+
+
+def test_registration_and_flops():
+    block, x = make_block(4, 2, 3), randn(1, 4, 2, 3).requires_grad_()
+    layers = [*block.layers, block.fuse]
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    operator = torch.ops.stereo_accel.dense_block
+    torch.library.opcheck(operator, (x, weights, biases, 0.0))
+    counts = []
+    for backend in ("reference", "kernel"):
+        with sa.backend(backend), FlopCounterMode(display=False) as counter:
+            block(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_bad_input_is_named():
+    block = make_block(4, 2, 3)
+    with pytest.raises(ValueError, match=r"weights\[0\] must be \[3, 5, 3, 3\]"):
+        block(randn(1, 5, 3, 3))
+    with pytest.raises(TypeError, match=r"but x is torch\.float16"):
+        block(randn(1, 4, 3, 3, dtype=torch.float16))
+    with pytest.raises(ValueError, match="negative_slope"):
+        make_block(4, negative_slope=-1)(randn(1, 4, 3, 3))
+    with pytest.raises(ValueError, match="growth"):
+        make_block(4, growth=0)

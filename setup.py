@@ -33,13 +33,13 @@ class CMakeBuild(build_ext):
         super().run()
 
     def build_extension(self, extension: Extension) -> None:
-        import pybind11
-
         output = Path(self.get_ext_fullpath(extension.name)).resolve()
         output.unlink(missing_ok=True)
         nvcc = find_nvcc()
         if nvcc is None:
             raise CompileError("nvcc was not found, so cost_volume will run in plain PyTorch")
+        import pybind11
+
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_CUDA_COMPILER": nvcc,

@@ -33,11 +33,12 @@ def volume_of(levels, kind, groups=1, mask_left=True):
     )
 
 
+@pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize("mask_left", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
-def test_reference_follows_the_definition_pixel_by_pixel(kind, mask_left):
+def test_reference_follows_the_definition_pixel_by_pixel(kind, mask_left, recorded):
     left, right, levels = torch.randn(2, 4, 2, 5), torch.randn(2, 4, 2, 5), range(-6, 7, 2)
-    volume = volume_of(levels, kind, 2, mask_left)(left, right)
+    volume = volume_of(levels, kind, 2, mask_left)(left.requires_grad_(recorded), right)
     for level, d in enumerate(levels):
         for x in range(5):
             inside = 0 <= x - d < 5

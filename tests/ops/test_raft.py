@@ -58,7 +58,6 @@ def test_lookup_on_any_shape_with_an_expanded_gradient(batch, width, levels, rad
     assert_matches_reference(function, *pyramid, x.round() if whole else x, ran=LOOKUP)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["reference", "kernel"])
 def test_lookup_far_outside_is_zero_and_nan_stays_nan(backend):
     x = torch.tensor([[[-torch.inf, -1e20, 1e20, torch.inf, torch.nan]]], device=DEVICE)

@@ -11,8 +11,6 @@ from stereo_accel.ops.soft_argmin import op, reference
 from tests.support.parity import DEVICE, DTYPES, assert_matches_reference, randn
 
 RAN = ["soft_argmin", "soft_argmin_backward"]
-# The interpreter computes masked lanes too, and NumPy remarks on them.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def stored_whole(cost, size, align_corners):

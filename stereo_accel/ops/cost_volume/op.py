@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stereo_accel.ops.cost_volume.extension import extension
+from stereo_accel.ops.cost_volume.reference import empty_volume
 from stereo_accel.ops.runtime.layout import channels_last, empty_channels_last, is_channels_last
 from stereo_accel.ops.runtime.registration import flop_formula, kernel_op
 
@@ -47,9 +48,7 @@ def _launch(
 
 def _empty_volume(left: Tensor, right: Tensor, *settings: Any) -> Tensor:
     _, _, levels, kind, groups, _ = settings
-    batch, channels, height, width = left.shape
-    wide = {"concat": 2 * channels, "difference": channels, "correlation": groups}[kind]
-    return _empty((batch, wide, levels, height, width), left, is_channels_last(left))
+    return empty_volume(left, levels, kind, groups)
 
 
 @kernel_op

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stereo_accel.ops.runtime.backend import exporting
-from stereo_accel.ops.runtime.layout import channels_last
+from stereo_accel.ops.runtime.layout import channels_last, is_channels_last
 from stereo_accel.ops.runtime.precision import at_least_float32, without_autocast
 
 # Elements of the large volume: how many fit a CPU's cache, and how many may exist at once.
@@ -24,7 +24,7 @@ def soft_argmin(cost: Tensor, size: Sequence[int] | None, align_corners: bool) -
     with without_autocast(cost):
         cost = at_least_float32(cost)
         if size is None:
-            return _expected_index(cost.movedim(1, -1))
+            return _expected_index(cost)
         depth, height, width = size
         rows = _resize(channels_last(cost), (height, cost.shape[3]), align_corners)
         spread = _resizing_matrix(cost, depth, align_corners)
@@ -55,9 +55,12 @@ def _resizing_matrix(cost: Tensor, depth: int, align_corners: bool) -> Tensor:
 
 def _regress_rows(rows: Tensor, spread: Tensor, width: int, align_corners: bool) -> Tensor:
     pixels = _resize(channels_last(rows), (rows.shape[2], width), align_corners).movedim(1, -1)
-    return _expected_index(pixels @ spread)
+    return _expected_index((pixels @ spread).movedim(-1, 1))
 
 
 def _expected_index(logits: Tensor) -> Tensor:
-    index = torch.arange(logits.shape[-1], device=logits.device, dtype=logits.dtype)
-    return logits.softmax(-1) @ index
+    """Along dimension 1, wherever that is in memory: softmax would copy it into place."""
+    index = torch.arange(logits.shape[1], device=logits.device, dtype=logits.dtype)
+    if is_channels_last(logits):
+        return logits.movedim(1, -1).softmax(-1) @ index
+    return (logits.softmax(1) * index[:, None, None]).sum(1)

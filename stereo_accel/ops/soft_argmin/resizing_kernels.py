@@ -14,7 +14,7 @@ from torch import Tensor
 from stereo_accel.ops.runtime.launch import Kernel, cdiv
 from stereo_accel.ops.soft_argmin.kernels import LOWEST, exp, load_result, store_result
 
-PIXELS = 256
+PIXELS = 256  # four to a thread, which share the arithmetic on levels
 # Cells that a backward program covers. It finishes one input fewer along each axis.
 LEVELS, ROWS, COLUMNS = 8, 8, 32
 
@@ -255,7 +255,7 @@ def _sizes(cost: Tensor, size: Sequence[int], aligned: bool) -> tuple[int, ...]:
 
 def forward(cost: Tensor, size: Sequence[int], aligned: bool, *results: Tensor) -> None:
     sizes = _sizes(cost, size, aligned)
-    resized_soft_argmin_forward(cdiv(sizes[0], PIXELS), cost, *results, *sizes, PIXELS)
+    resized_soft_argmin_forward(cdiv(sizes[0], PIXELS), cost, *results, *sizes, PIXELS, num_warps=2)
 
 
 def backward(cost: Tensor, size: Sequence[int], aligned: bool, *tensors: Tensor) -> None:

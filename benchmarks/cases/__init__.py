@@ -1,0 +1,53 @@
+"""Every case, and the settings that it is timed at."""
+
+import random
+from collections.abc import Iterator
+from itertools import product
+
+from benchmarks.case import DTYPES, GPU, Case, Setting, Shape, shapes
+from benchmarks.cases import models, modules, operators
+
+CASES = [*operators.CASES, *modules.CASES, *models.CASES]
+
+# Sizes that no tile was chosen for: tiny crops, odd widths, large batches and 4K.
+UNTUNED = shapes(
+    "1x33x47 2x37x129 64x32x32 16x45x77 5x64x200 3x100x333 1x187x621 2x375x1242 1x1080x1920 "
+    "1x2160x3840"
+)
+UNTUNED_ON_CPU = shapes("1x33x47 2x37x65 4x32x32 1x32x161")
+
+
+def standard_settings() -> Iterator[Setting]:
+    for case in CASES:
+        for mode in modes(case):
+            sizes = getattr(case, mode) if GPU else case.small
+            # The CPU gets the layout that PyTorch gives by default, as its rival does.
+            layouts = ([True, False] if case.also_planar else [True]) if GPU else [False]
+            for shape, last in product(sizes, layouts):
+                yield Setting(case, shape, mode, "bf16" if GPU else "fp32", last)
+
+
+def swept_settings(count: int) -> Iterator[Setting]:
+    """A seeded sample of `count` settings for each case. A larger count extends a smaller one."""
+    for case in CASES:
+        if GPU or case.small:
+            settings = list(_untuned_settings(case))
+            random.Random(case.name).shuffle(settings)
+            yield from settings[:count]
+
+
+def modes(case: Case) -> list:
+    return [mode for mode in ("forward", "training") if getattr(case, mode)]
+
+
+def _untuned_settings(case: Case) -> Iterator[Setting]:
+    sizes, dtypes = (UNTUNED, DTYPES) if GPU else (UNTUNED_ON_CPU, ["fp32"])
+    for mode, shape, dtype, last in product(modes(case), sizes, dtypes, [True, False]):
+        # Far past a case's own sizes a call takes minutes, or fits on no card.
+        too_large = _pixels(shape) > 18 * max(map(_pixels, getattr(case, mode)))
+        if not too_large and (mode == "forward" or shape.batch >= case.smallest_training_batch):
+            yield Setting(case, shape, mode, dtype, last)
+
+
+def _pixels(shape: Shape) -> int:
+    return shape.batch * shape.height * shape.width

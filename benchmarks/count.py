@@ -1,0 +1,161 @@
+"""Counts what the kernel path launches, moves, computes and keeps. It needs no GPU.
+
+python -m benchmarks.count --match "NAFSSR-S|SLED"
+
+The models run on fake tensors, which have shapes and no data, and launches are recorded instead of
+made. A launch's bytes are those of its tensors, each taken once: no halo is read twice, and no
+cache keeps anything for the next launch.
+"""
+
+import argparse
+import os
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+import stereo_accel as sa
+from benchmarks.case import OURS, PLAIN, Setting
+from benchmarks.cases import CASES, modes
+from benchmarks.entry import Entry
+from stereo_accel.ops.runtime import backend, launch
+
+H100 = 232_448, 132  # the shared memory and the multiprocessors that tiles are chosen for
+NO_LAUNCH = re.compile(r"(new_)?empty.*|_unsafe_view|detach_?|lift_fresh|unsafe_(split|chunk).*")
+WRITES_ONLY = re.compile(r"new_.*|.*_like")
+NATIVE = ("cost_volume", "cost_volume_backward")
+
+
+def _bytes(tensor: Tensor) -> int:
+    """Without the repeats of an expanded tensor."""
+    distinct = [size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step]
+    return torch.Size(distinct).numel() * tensor.element_size()
+
+
+class Ledger(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+        self.live = self.peak = 0
+        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def launch(self, name: str, arguments: Any) -> None:
+        tensors = {id(leaf): leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
+        self.launches[name] += 1
+        self.bytes[name] += sum(map(_bytes, tensors.values()))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.namespace == "stereo_accel" and name not in NATIVE:
+            with self:  # run its real body, not its fake kernel, and watch that too
+                return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        result = func(*args, **kwargs)
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if func.is_view or func.namespace == "prim":
+            return result
+        if not NO_LAUNCH.fullmatch(name):
+            read = () if WRITES_ONLY.fullmatch(name) else (args, kwargs)
+            self.launch(f"{func.namespace}.{name}", (read, outputs))
+        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        for storage in (output.untyped_storage() for output in outputs):
+            if storage not in self._known and all(storage is not other for other in given):
+                self._known.add(storage)
+                self._grow(storage.nbytes())
+                weakref.finalize(storage, self._grow, -storage.nbytes())
+        return result
+
+    def _grow(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+@contextmanager
+def _recording_launches(ledger: Ledger) -> Iterator[None]:
+    def record(kernel: launch.Kernel, programs: int, *arguments: Any, **options: Any) -> None:
+        if programs > 0:
+            ledger.launch(kernel.name, (arguments, options))
+
+    with (
+        mock.patch.object(launch.Kernel, "__call__", record),
+        mock.patch.object(launch, "_properties", lambda device: H100),
+        mock.patch.object(backend, "device_obstacle", lambda device, dtype: None),
+        mock.patch.object(backend, "_missing_compiler", lambda: None),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
+        sa.backend("kernel"),
+    ):
+        yield
+
+
+def count(setting: Setting, contestant: str = OURS) -> tuple[dict[str, Any], Ledger]:
+    """A forward pass, or a forward and a backward pass without the optimiser."""
+    entry, ledger, fake = (
+        Entry(setting, contestant),
+        Ledger(),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    )
+    entry.inputs = [fake.from_tensor(x) for x in entry.inputs]
+    with ExitStack() as stack:
+        for context in (_recording_launches(ledger), fake, ledger):
+            stack.enter_context(context)
+        flops = stack.enter_context(FlopCounterMode(display=False))
+        outputs = entry.forward()
+        saved = ledger.live
+        if entry.training:
+            outputs = [output for output in outputs if output.requires_grad]
+            leaves = [x for x in entry.inputs if x.requires_grad] + entry.parameters
+            upstream = [torch.empty_like(output) for output in outputs]
+            torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
+    row = {
+        "Case": setting.case.name + " as published" * (contestant == PLAIN),
+        "BxHxW": str(setting.shape),
+        "Pass": setting.mode,
+        "Launches": ledger.launches.total(),
+        "GB moved": ledger.bytes.total() / 1e9,
+        "GFLOP": flops.get_total_flops() / 1e9,
+        "Peak MiB": round(ledger.peak / 2**20),
+        "Saved MiB": round(saved / 2**20) if entry.training else None,
+    }
+    return row, ledger
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--match", default="^model-", help="a pattern for the settings' names")
+    parser.add_argument("--plain", action="store_true", help="count the eager float32 rival too")
+    parser.add_argument("--launches", action="store_true", help="list each setting's launches")
+    arguments = parser.parse_args()
+    rows = []
+    for case in CASES:
+        for mode in modes(case):
+            for shape in getattr(case, mode):
+                setting = Setting(case, shape, mode, "bf16", True)
+                if not re.search(arguments.match, str(setting)):
+                    continue
+                row, ledger = count(setting)
+                rows.append(row)
+                if arguments.launches:
+                    lines = [
+                        (k, ledger.launches[k], v / 1e6) for k, v in ledger.bytes.most_common()
+                    ]
+                    print(tabulate(lines, [str(setting), "Launches", "MB"], floatfmt=".1f"), "\n")
+                if arguments.plain and case.stock:  # the others' rivals read their tensors' values
+                    rows.append(count(setting, PLAIN)[0])
+    print(tabulate(rows, "keys", "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Every operator, module and model beside its rivals."""
+
+import functools
+import gc
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import stereo_accel as sa
+from benchmarks import machine
+from benchmarks.case import DEVICE, GPU, OURS, PLAIN
+from benchmarks.cases import standard_settings, swept_settings
+from benchmarks.entry import Entry, switches
+from benchmarks.results import Measurement, Result
+from benchmarks.truth import checked_error, truth
+from stereo_accel.cli.demo.measuring import measure
+
+ROUNDS, ROUND_SECONDS, MOST_ITERATIONS = 5, 0.05 if GPU else 0.02, 200
+
+
+def pytest_generate_tests(metafunc):
+    config, runs = metafunc.config, []
+    count, compiling = config.getoption("sweep"), config.getoption("compile_only")
+    for setting in swept_settings(count) if count else standard_settings():
+        graphs = [False, True] if GPU and not compiling else [False]
+        contestants = [OURS, *setting.case.stock] if GPU else [OURS]
+        ways = [(contestant, graph) for contestant in contestants for graph in graphs]
+        for contestant, graph in ways + [(PLAIN, False)] * (not compiling):
+            name = f"{setting}-{contestant}{'-graph' * graph}"
+            runs.append(pytest.param(setting, contestant, graph, id=name))
+    metafunc.parametrize(("setting", "contestant", "graph"), runs)
+
+
+def release():
+    prepared.cache_clear()
+    if GPU:
+        torch.compiler.reset()  # every shape compiles anew, which would soon reach dynamo's limit
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@functools.cache
+def prepared(setting, contestant):
+    """Checked and warmed up once, for the runs with and without a graph. Only one is kept."""
+    release()
+    entry = Entry(setting, contestant)
+    error = checked_error(entry, setting, contestant)
+    if GPU or entry.whole_step:
+        entry()  # the optimiser's state is no part of a step's memory
+
+    def call():
+        entry()
+        return torch.empty(0)
+
+    return entry, error, measure(call, DEVICE)
+
+
+def blank_result(setting):
+    work = truth(setting)
+    floor = max(
+        work.flops / machine.flops_per_second(setting.dtype),
+        work.least_bytes / machine.bytes_per_second(),
+    )
+    case, layout = setting.case, "NHWC" if setting.channels_last else "NCHW"
+    fields = (str(setting.shape), setting.mode, setting.dtype, layout)
+    return Result(case.group, case.name, *fields, floor_ms=1e3 * floor)
+
+
+@pytest.mark.benchmark(timer=machine.clock)
+def test_speed(benchmark, record, pytestconfig, setting, contestant, graph):
+    if pytestconfig.getoption("resume") and str(setting) in record.finished:
+        pytest.skip("already in the results file")
+    # On a GPU a fallback would time plain PyTorch under our name, so it raises.
+    backend = sa.backend("kernel") if GPU and contestant == OURS else nullcontext()
+    try:
+        if pytestconfig.getoption("compile_only"):
+            release()
+            with switches(contestant), backend:
+                Entry(setting, contestant)()
+            return
+        with switches(OURS):
+            result = blank_result(setting)
+        with switches(contestant), backend:
+            entry, error, first = prepared(setting, contestant)
+            call = machine.captured(entry) if graph else entry
+            start = machine.clock()
+            call()
+            iterations = min(int(ROUND_SECONDS / (machine.clock() - start)) + 1, MOST_ITERATIONS)
+            benchmark.group = str(setting)
+            rounds = ROUNDS if first.seconds < 0.15 else 3
+            benchmark.pedantic(call, rounds=rounds, iterations=iterations)
+        if not benchmark.disabled:
+            milliseconds, peak = 1e3 * benchmark.stats["median"], first.peak_bytes / 2**20
+            benchmark.extra_info.update(peak_mib=peak, error=error, floor_ms=result.floor_ms)
+            record.add(
+                str(setting), result, Measurement(contestant, graph, milliseconds, peak, error)
+            )
+    except torch.OutOfMemoryError:
+        pytest.skip("does not fit this GPU")
+    finally:
+        if contestant == PLAIN:  # the last to run
+            record.finish(str(setting))

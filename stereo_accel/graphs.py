@@ -151,7 +151,7 @@ def _on_one_gpu(tensors: list[Tensor]) -> bool:
     return len({tensor.device for tensor in tensors}) == 1 and tensors[0].is_cuda
 
 
-def _describe(leaf: Any) -> Hashable:
+def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     return type(leaf), leaf

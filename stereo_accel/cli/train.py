@@ -46,9 +46,11 @@ def train(
     given = {name: value for name, value in options.items() if value not in (None, [], ())}
     environment = {f.name: given.pop(f.name) for f in fields(Environment) if f.name in given}
     stages = [_change(stage, given) for stage in RECIPES[recipe]]
+    data = data or ["generated"]
+    opened = {dataset: _open(dataset, split) for dataset in data}
     weights = run(
         stages,
-        [_open(dataset, split) for dataset in data or ["generated"]],
+        [opened[dataset] for dataset in data],
         output,
         validation=_open(validate, "validation") if validate else None,
         init=init,
@@ -65,13 +67,13 @@ def _open(dataset: str, split: Split) -> Sequence[Scene]:
 
 
 def _change(stage: Recipe, given: dict[str, Any]) -> Recipe:
-    changes = {"steps": None} if "epochs" in given else {}
+    changes: dict[str, Any] = {"steps": None} if "epochs" in given else {}
     for name, value in given.items():
         current = getattr(stage, name)
         if isinstance(current, dict):
             value = current | dict(map(_setting, value))
         changes[name] = tuple(value) if isinstance(value, list) else value
-    return replace(stage, **changes)  # type: ignore[arg-type]
+    return replace(stage, **changes)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -74,8 +74,12 @@ class DisparityCrops:
     def __call__(self, scene: Decoded, rng: Generator) -> Sample:
         assert scene.disparity is not None
         shrink = 2 ** rng.uniform(-0.25, 0.6) if self.wide else 1.0
-        rows, columns = _window(scene, *self.size, shrink, rng)
-        disparity = torch.tensor(scene.disparity[rows, columns])
+        # Most of the error lies at depth edges, so wide augmentation favours crops that have them.
+        tries = int(rng.integers(1, 5)) if self.wide else 1
+        windows = [_window(scene, *self.size, shrink, rng) for _ in range(tries)]
+        truth = scene.disparity
+        rows, columns = max(windows, key=lambda window: _depth_edges(truth[window]))
+        disparity = torch.tensor(truth[rows, columns])
         zoom = self.size[1] / disparity.shape[1]
         shift = self._shift(disparity, zoom, rng) if self.wide else 0
         shift = min(max(shift, columns.stop - scene.views.shape[-1]), columns.start)
@@ -116,6 +120,11 @@ def _clean_pair(scene: Decoded, height: int, width: int, wide: bool, rng: Genera
 
 def _busyness(views: np.ndarray) -> float:
     return float(np.square(np.diff(views[0, 1, ::2, ::2].astype(np.float32))).mean())
+
+
+def _depth_edges(disparity: np.ndarray) -> float:
+    cells = disparity[::4, ::4]
+    return sum(float(np.nansum(np.abs(np.diff(cells, axis=axis)).clip(0, 12))) for axis in (0, 1))
 
 
 def _window(

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from stereo_accel.data.degrade import to_bytes
 from stereo_accel.data.scene import Scene
 
-Array = NDArray[np.float32]
+Array = NDArray[np.floating[Any]]
 Outline = Callable[[Array, Array], Array]
 """From offsets to a surface's centre, the distance in pixels inside its edge."""
 

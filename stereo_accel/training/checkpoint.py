@@ -11,10 +11,8 @@ from safetensors.torch import save as encode
 from torch import Tensor
 
 from stereo_accel.io import atomic_write
-
-FORMAT = "stereo_accel.checkpoint"
-# Every later release must still read every earlier version.
-FORMAT_VERSION = 1
+from stereo_accel.serialisation.native import check_version
+from stereo_accel.serialisation.runs import FORMAT, FORMAT_VERSION
 
 
 class Checkpoint(NamedTuple):
@@ -49,11 +47,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a training checkpoint")
-            if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"{path} has format version {version}, and this release reads version "
-                    f"{FORMAT_VERSION}: upgrade stereo_accel"
-                )
+            check_version(path, metadata, FORMAT_VERSION)
             for label in file.keys():  # noqa: SIM118 (it is not a mapping)
                 part, _, name = label.partition("/")
                 states.setdefault(part, {})[name] = file.get_tensor(label)

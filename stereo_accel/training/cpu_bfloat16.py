@@ -21,6 +21,6 @@ class ShallowVolumesInFloat32(TorchFunctionMode):
     ) -> Any:
         if func is not torch.conv3d or args[0].shape[2] >= _SHALLOWEST_SOUND_DEPTH:
             return func(*args, **(kwargs or {}))
-        widened = [each.float() if isinstance(each, torch.Tensor) else each for each in args]
+        widened: Any = [each.float() if isinstance(each, torch.Tensor) else each for each in args]
         with torch.autocast("cpu", enabled=False):
             return func(*widened, **(kwargs or {})).to(torch.bfloat16)

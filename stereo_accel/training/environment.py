@@ -68,6 +68,8 @@ def enter(environment: Environment) -> Iterator[Process]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if joins:
+        if device.type == "cuda" and environment.graph:
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch asks, to record NCCL
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         if dist.is_available() and dist.is_initialized():

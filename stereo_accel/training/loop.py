@@ -56,7 +56,9 @@ def train(
         run = _Run(datasets, validation, folder / files.CACHE, environment, process)
         saved = folders[0] / files.CHECKPOINT
         if resume and saved.exists():
-            model = _new_model(stages[0], read_checkpoint(saved).run["settings"])
+            checkpoint = read_checkpoint(saved)
+            _check_same_run(saved, checkpoint, stages[0], datasets)
+            model = _saved_model(checkpoint)
         else:
             model = _first_model(stages[0], init)
         # A bad request fails here: while the run to overwrite is whole, and not days later.
@@ -80,17 +82,21 @@ def train(
     return folders[-1] / files.WEIGHTS
 
 
-def _new_model(recipe: Recipe, settings: dict[str, Any]) -> Any:
-    torch.manual_seed(recipe.seed)
-    try:
-        return getattr(models, recipe.architecture)(**settings)
-    except TypeError as error:
-        raise ValueError(f"{recipe.architecture} cannot take {settings}: {error}") from error
+def _saved_model(checkpoint: Checkpoint) -> Any:
+    model = getattr(models, checkpoint.run["recipe"]["architecture"])(**checkpoint.run["settings"])
+    model.load_state_dict(checkpoint.states["model"])
+    return model
 
 
 def _first_model(recipe: Recipe, init: Path | str | None) -> Any:
     if init is None:
-        model = _new_model(recipe, recipe.model)
+        torch.manual_seed(recipe.seed)
+        try:
+            model = getattr(models, recipe.architecture)(**recipe.model)
+        except TypeError as error:
+            raise ValueError(
+                f"{recipe.architecture} cannot take {recipe.model}: {error}"
+            ) from error
         if recipe.quick_start:
             TASKS[recipe.architecture].quick_start(model)
         return model
@@ -126,8 +132,11 @@ class _Run:
         sizes = [len(scenes) for scenes in self.datasets]
         length = recipe.length(sum(sizes))
         description = {"recipe": asdict(recipe), "settings": model.settings, "scenes": sizes}
-        checkpoint = _checkpoint_to_resume(folder / files.CHECKPOINT, description)
-        start = checkpoint.step if checkpoint else 0
+        start, checkpoint, saved = 0, None, folder / files.CHECKPOINT
+        if saved.exists():
+            checkpoint = read_checkpoint(saved)
+            _check_same_run(saved, checkpoint, recipe, self.datasets)
+            start = checkpoint.step
         if start == length and (folder / files.WEIGHTS).exists():
             return
         step = self._build_step(recipe, model, checkpoint)
@@ -137,7 +146,7 @@ class _Run:
             if process.leader:
                 if done:  # first, so that a finished checkpoint vouches for finished weights
                     save(step.averaged, folder / files.WEIGHTS)
-                write_checkpoint(folder / files.CHECKPOINT, done, description, step.parts())
+                write_checkpoint(saved, done, description, step.parts())
 
         save_progress(start)
         shown = [self.validation] if self.validation else self.datasets
@@ -178,15 +187,16 @@ class _Run:
     def _decoded(
         self, datasets: Sequence[Sequence[Scene]], task: Task, *, cached: bool
     ) -> list[DecodedScenes]:
-        budget = self.environment.cache_gb * 1e9 / len(datasets)
+        # A dataset that is named twice, to be drawn twice as often, is decoded once.
+        places = {id(scenes): self.cache / str(index) for index, scenes in enumerate(datasets)}
         return [
             DecodedScenes(
                 scenes,
-                self.cache / f"{index}-{type(task).__name__}" if cached else None,
-                budget,
+                places[id(scenes)] if cached else None,
+                self.environment.cache_gb * 1e9 / len(places),
                 with_disparity=task.needs_disparity,
             )
-            for index, scenes in enumerate(datasets)
+            for scenes in datasets
         ]
 
     def _loader(self, recipe: Recipe, task: Task, start: int, length: int) -> DataLoader:
@@ -213,14 +223,11 @@ def _seed(seed: int, step: int, process: Process) -> None:
         torch.cuda.manual_seed(value)
 
 
-def _checkpoint_to_resume(path: Path, description: dict[str, Any]) -> Checkpoint | None:
-    if not path.exists():
-        return None
-    checkpoint = read_checkpoint(path)
-    then, now = (
-        run["recipe"] | {"the datasets' sizes": run["scenes"]}
-        for run in (checkpoint.run, json.loads(json.dumps(description)))
-    )
+def _check_same_run(
+    path: Path, checkpoint: Checkpoint, recipe: Recipe, datasets: Sequence[Sequence[Scene]]
+) -> None:
+    """Only what the checkpoint knows of is compared, so later releases may add options."""
+    then = checkpoint.run["recipe"] | {"scenes": checkpoint.run["scenes"]}
+    now = json.loads(json.dumps(asdict(recipe) | {"scenes": [len(each) for each in datasets]}))
     if changes := [f"{k} was {v} and is {now.get(k)}" for k, v in then.items() if now.get(k) != v]:
         raise ValueError(f"{path} is from another recipe: {'; '.join(changes)}")
-    return checkpoint

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.ops.runtime.precision import at_least_float32, compute_dtype
+from stereo_accel.ops.runtime.precision import compute_dtype
 
 # A fused block keeps a whole C x C matrix in shared memory. Wider blocks are bound by arithmetic
 # rather than by memory, and run layer by layer on cuBLAS.
@@ -47,10 +47,6 @@ def after_norm(layer: Affine, norm: Affine) -> Affine:
 def before_gain(layer: Affine, gain: Tensor) -> Affine:
     """Fold a gain per channel into the `[..., out, in]` layer that precedes it."""
     return Affine(layer.weight * gain.unsqueeze(-1), layer.bias * gain)
-
-
-def in_float32(layer: Affine) -> Affine:
-    return Affine(at_least_float32(layer.weight), at_least_float32(layer.bias))
 
 
 def check_parameters(x: Tensor, parameter: Tensor) -> None:

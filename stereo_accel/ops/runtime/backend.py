@@ -90,13 +90,18 @@ def _missing_compiler() -> str | None:
 
 
 def use_kernel(
-    operator: str, like: Tensor, *, limit: str | None = None, obstacle: Obstacle = triton_obstacle
+    operator: str,
+    like: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    limit: str | None = None,
+    obstacle: Obstacle = triton_obstacle,
 ) -> bool:
-    """Whether `operator` runs its kernel on tensors such as `like`.
+    """Whether `operator` runs its kernel on tensors such as `like`, computing in `dtype` if given.
 
     `limit` is the operator's own reason, if any, for refusing these arguments.
     """
-    return _decide(_selected, operator, like.device, like.dtype, limit, obstacle)
+    return _decide(_selected, operator, like.device, dtype or like.dtype, limit, obstacle)
 
 
 def exporting() -> bool:

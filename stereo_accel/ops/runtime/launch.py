@@ -14,7 +14,10 @@ SMALL_SHARED_MEMORY = 101_376
 
 
 class Unaligned:
-    """Annotates a pointer whose alignment depends on the image size, and so must not be used."""
+    """Annotates a pointer whose alignment depends on the image size, and so must not be used.
+
+    Quote it: Triton evaluates a kernel's annotations, and takes only its own names unquoted.
+    """
 
 
 class Kernel:
@@ -28,8 +31,12 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
-        kinds = (int, tl.int64, Unaligned)
-        sizes = [p.name for p in parameters if any(p.annotation is kind for kind in kinds)]
+        kinds = (int, tl.int64)
+        sizes = [
+            p.name
+            for p in parameters
+            if any(p.annotation is kind for kind in kinds) or str(p.annotation) == "Unaligned"
+        ]
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=sizes)
 

@@ -1,0 +1,25 @@
+from functools import partial
+
+import torch
+
+import stereo_accel as sa
+from tests.offline.cases import backpropagate, features
+
+
+def stereo(channels, dtype, disparities=None):
+    inputs = [features(1, channels, 2, 9, dtype=dtype) for _ in range(4)]
+    backpropagate(sa.ops.stereo_attention(*inputs, disparities=disparities))
+
+
+def patches(channels, dtype):
+    qkv = features(1, 3 * channels, 2, 9, dtype=dtype)
+    backpropagate(sa.ops.patch_attention(*qkv.chunk(3, 1)))
+
+
+CASES = {"stereo band 64 bfloat16": partial(stereo, 64, torch.bfloat16, range(4))}
+MORE_CASES = {
+    f"{case.__name__} {channels} {str(dtype)[6:]}": partial(case, channels, dtype)
+    for case in (stereo, patches)
+    for channels in (48, 128, 256)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+}

@@ -34,7 +34,10 @@ def naf_chain(
         if fusions:
             x, pair = scam(x, fusions[index])
             if return_queries:
-                queries.append(pair)
+                ran = None if gains is None else gains[index] != 0
+                queries.append(
+                    [q if ran is None else torch.where(ran, q, q.detach()) for q in pair]
+                )
         if gains is not None:
             x = torch.lerp(before, x, gains[index].to(x.dtype))
     return x.permute(0, 3, 1, 2), [torch.cat(view) for view in zip(*queries, strict=True)]

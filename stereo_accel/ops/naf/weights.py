@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stereo_accel.ops.depthwise_gate.op import pack_taps
 from stereo_accel.ops.pointwise import Affine, after_norm, before_gain, stacked
 
 EPS = 1e-6
@@ -45,12 +46,34 @@ EXPAND, WIDEN, PROJECT, NARROW, CHANNEL_GAIN = 0, 2, 4, 5, 6
 QUERY, VALUE = 0, 2
 
 
-def fold_blocks(blocks: Sequence[BlockWeights]) -> tuple[Affine, Affine]:
-    """The matrices, `[blocks, 7, C, C]`, and the depthwise layers, `[blocks, 2C, 1, 3, 3]`.
+class Folded(NamedTuple):
+    """A whole chain in float32, an entry for each block. What the chain lacks has no entries."""
 
-    Folding happens in every call, for all blocks at once: nothing is cached, so nothing goes
-    stale, and autograd carries the folded gradients back to the parameters.
+    block_matrices: Tensor  # [blocks, 7, C, C]
+    block_biases: Tensor
+    taps: Tensor  # [blocks, 10, 2C]
+    fusion_matrices: Tensor  # [blocks, 4, C, C]
+    fusion_biases: Tensor
+    gains: Tensor  # [blocks]
+
+
+def fold(
+    blocks: Sequence[BlockWeights], fusions: Sequence[FusionWeights], gains: Tensor | None
+) -> Folded:
+    """Fold LayerNorm's scales and the beta and gamma gains into the neighbouring layers.
+
+    This happens in every call, for all blocks at once: nothing is cached, so nothing goes stale,
+    and autograd carries the folded gradients back to the parameters.
     """
+    nothing = (blocks or fusions)[0].beta.new_empty(0, dtype=torch.float32)
+    return Folded(
+        *(_fold_blocks(blocks) if blocks else (nothing, nothing, nothing)),
+        *(_fold_fusions(fusions) if fusions else (nothing, nothing)),
+        nothing if gains is None else gains.float().contiguous(),
+    )
+
+
+def _fold_blocks(blocks: Sequence[BlockWeights]) -> tuple[Tensor, Tensor, Tensor]:
     normalised = _after_norms(
         [layer for b in blocks for layer in (b.conv1, b.conv4)],
         [norm for b in blocks for norm in (b.norm1, b.norm2)],
@@ -59,12 +82,11 @@ def fold_blocks(blocks: Sequence[BlockWeights]) -> tuple[Affine, Affine]:
         [layer for b in blocks for layer in (b.conv3, b.conv5)],
         [gain for b in blocks for gain in (b.beta, b.gamma)],
     )
-    matrices = _joined(len(blocks), normalised, gained, _matrices([b.sca for b in blocks]))
-    return matrices, stacked([b.conv2 for b in blocks])
+    layers = _joined(len(blocks), normalised, gained, _matrices([b.sca for b in blocks]))
+    return layers.weight, layers.bias, pack_taps(*stacked([b.conv2 for b in blocks]))
 
 
-def fold_fusions(fusions: Sequence[FusionWeights]) -> Affine:
-    """The matrices, `[blocks, 4, C, C]`."""
+def _fold_fusions(fusions: Sequence[FusionWeights]) -> tuple[Tensor, Tensor]:
     queries = _after_norms(
         [layer for f in fusions for layer in (f.l_proj1, f.r_proj1)],
         [norm for f in fusions for norm in (f.norm_l, f.norm_r)],

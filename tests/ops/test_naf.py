@@ -1,0 +1,160 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stereo_accel as sa
+from stereo_accel.nn.naf import block_weights, fusion_weights
+from stereo_accel.ops.naf import naf_chain, op, reference
+from stereo_accel.ops.naf.pooling import window_mean
+from stereo_accel.ops.naf.weights import fold
+from tests.support.parity import (
+    DEVICE,
+    DTYPES,
+    assert_matches_reference,
+    randn,
+    randomised,
+    relative_error,
+)
+
+CHAIN = ["naf_chain", "naf_chain_backward"]
+HALVES = DTYPES[1:]
+
+
+class Body(torch.nn.Module):
+    def __init__(self, channels, depth, **options):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(sa.nn.NAFBlock(channels) for _ in range(depth))
+        self.fusions = torch.nn.ModuleList(sa.nn.SCAM(channels) for _ in range(depth))
+        self.options = options
+
+    def weights(self):
+        return [*map(block_weights, self.blocks)], [*map(fusion_weights, self.fusions)]
+
+    def forward(self, x):
+        return naf_chain(x, *self.weights(), **self.options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "window", "channels_last"),
+    [((2, 48, 3, 7), None, True), ((1, 10, 18, 5), (4, 3), False), ((1, 96, 1, 1), (2, 2), True)],
+)
+def test_block(shape, window, channels_last, dtype):
+    block = randomised(sa.nn.NAFBlock(shape[1], pool_window=window)).to(dtype)
+    x = randn(*shape, dtype=dtype, channels_last=channels_last)
+    assert_matches_reference(block, x, ran=CHAIN)
+
+
+@pytest.mark.parametrize("autocast", [None, *HALVES])
+@pytest.mark.parametrize("shape", [(2, 12, 2, 37), (1, 128, 1, 3)])
+def test_scam(shape, autocast):
+    scam = randomised(sa.nn.SCAM(shape[1]))
+    assert_matches_reference(scam, randn(*shape), randn(*shape), ran=CHAIN, autocast=autocast)
+
+
+@pytest.mark.parametrize("autocast", [None, *HALVES])
+@pytest.mark.parametrize(
+    ("depth", "options"),
+    [
+        (2, {"window": (2, 9), "return_queries": True}),
+        (3, {"gains": torch.tensor([1.5, 0, 1.5], device=DEVICE), "return_queries": True}),
+    ],
+)
+def test_chain(depth, options, autocast):
+    body = randomised(Body(8, depth, **options))
+    assert_matches_reference(body, randn(2, 8, 3, 11), ran=CHAIN, autocast=autocast)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_blocks_too_wide_to_fuse_still_use_the_spatial_kernels(dtype):
+    body = randomised(Body(136, 1)).to(dtype)
+    ran = ["depthwise_gate", "depthwise_gate_backward", "stereo_attention"]
+    assert_matches_reference(body, randn(2, 136, 2, 3, dtype=dtype), ran=ran)
+
+
+def test_inference_gives_the_training_result():
+    body, x = randomised(Body(8, 2, window=(2, 50))), randn(2, 8, 3, 70)
+    with sa.backend("kernel"):
+        trained = body(x)[0]
+        with torch.inference_mode():
+            assert torch.equal(body(x)[0], trained)
+
+
+@given(length=st.integers(1, 150), size=st.integers(1, 140), dim=st.sampled_from([1, 2]))
+def test_windows_shift_to_stay_inside_the_image(length, size, dim):
+    x = randn(1, length, 2, 3, channels_last=False).transpose(1, dim).contiguous().requires_grad_()
+    side = min(size, length)
+    starts = [min(max(i - (side - 1) // 2, 0), length - side) for i in range(length)]
+    expected = torch.stack([x.narrow(dim, start, side).mean(dim) for start in starts], dim)
+    window = (size, 1) if dim == 1 else (1, size)
+    torch.testing.assert_close(reference.local_mean(x, window).expand_as(x), expected)
+    torch.testing.assert_close(window_mean(x.detach(), dim, size, "tf32x3"), expected)
+    grad = torch.randn_like(x)
+    transposed = window_mean(grad, dim, size, "tf32x3", transposed=True)
+    torch.testing.assert_close(transposed, torch.autograd.grad(expected, x, grad)[0])
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_local_pooling_survives_sums_past_the_largest_half(dtype):
+    x = (3000 + 100 * randn(1, 1, 200, 8, channels_last=False)).to(dtype)
+    exact = reference.local_mean(x.double(), (1, 135))
+    for pooled in (window_mean(x, 2, 135, "tf32"), reference.local_mean(x, (1, 135))):
+        assert relative_error(pooled, exact) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_updates_below_half_precision_accumulate_in_the_residual_stream(dtype):
+    update, body = torch.finfo(dtype).eps / 8, Body(8, 6).to(DEVICE)
+    with torch.no_grad():
+        for block in body.blocks:
+            block.conv5.weight.zero_(), block.conv5.bias.fill_(update), block.gamma.fill_(1)
+        with sa.backend("kernel"), torch.autocast(DEVICE, dtype):
+            out = body(torch.ones(2, 8, 1, 2, device=DEVICE))[0]
+    torch.testing.assert_close(out - 1, torch.full_like(out, 6 * update), atol=0, rtol=0.01)
+
+
+def test_folded_weights_never_go_stale():
+    block, other = (randomised(sa.nn.NAFBlock(8)) for _ in range(2))
+    optimiser, x = torch.optim.Adam(block.parameters(), 0.1, fused=True), randn(1, 8, 2, 3)
+    changes = (optimiser.step, lambda: block.load_state_dict(other.state_dict()), block.half)
+    for change in changes:
+        with sa.backend("kernel"):
+            block(x).sum().backward()
+            change()
+            x = x.to(block.beta.dtype)
+            ours = block(x)
+        with sa.backend("reference"):
+            assert relative_error(ours, block(x)) < 4 * torch.finfo(x.dtype).eps + 1e-5
+
+
+def test_training_keeps_five_tensors_a_block():
+    body, x, kept = Body(16, 3).to(DEVICE), randn(2, 16, 2, 20), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with sa.backend("kernel"), hooks:
+        body(x)
+    assert sum(t.numel() for t in kept if t.shape[-3:] == (2, 20, 16)) == 3 * 5 * x.numel()
+
+
+def test_registration():
+    weights = [
+        w.detach().requires_grad_(w.requires_grad)
+        for w in fold(*randomised(Body(4, 1)).weights(), None)
+    ]
+    x = randn(2, 2, 3, 4, channels_last=False).requires_grad_()
+    torch.library.opcheck(op.naf_chain, (x, weights, None, x.dtype, x.dtype, True, True))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: sa.nn.NAFBlock(5)(x), r"5 channels, got \[1, 4, 2, 3\]"),
+        (lambda x: sa.nn.NAFBlock(4)(x.half()), "float16 and the weights are torch.float32"),
+        (lambda x: sa.nn.NAFBlock(4).to("meta")(x), "weights are on meta"),
+        (lambda x: sa.nn.NAFBlock(4, pool_window=(0, 3)), r"pool_window .* \(0, 3\)"),
+        (lambda x: sa.nn.SCAM(4)(x, x[..., 1:]), "left and right differ in size"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(torch.zeros(1, 4, 2, 3))

@@ -8,7 +8,7 @@ from stereo_accel.ops.runtime.backend import use_kernel
 from stereo_accel.ops.runtime.checks import check_channels, check_rank
 from stereo_accel.ops.runtime.layout import in_layout_of
 from stereo_accel.ops.runtime.precision import compute_dtype
-from stereo_accel.ops.transformer import reference
+from stereo_accel.ops.transformer import op, reference
 from stereo_accel.ops.transformer.weights import TransformerWeights, fold
 
 
@@ -25,5 +25,10 @@ def attention_block(
     check_parameters(x, weights.out.bias)
     if cross and x.shape[0] % 2:
         raise ValueError(f"x must hold both views, so an even batch, got {list(x.shape)}")
-    out = reference.attention_block(x, weights, patch, cross)
-    return in_layout_of(x, out)
+    name, dtype = "PatchAttention" if patch else "PixelAttention", compute_dtype(x)
+    if x.shape[1] > MAX_FUSED_CHANNELS or not use_kernel(name, x, dtype=dtype):
+        return in_layout_of(x, reference.attention_block(x, weights, patch, cross))
+    folded = list(fold(weights))
+    training = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *folded))
+    out = op.attention_block(x.permute(0, 2, 3, 1), folded, patch or 0, cross, dtype, training)[0]
+    return in_layout_of(x, out.permute(0, 3, 1, 2))

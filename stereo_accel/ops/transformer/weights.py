@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from stereo_accel.ops.pointwise import Affine, after_norm, in_float32
+from stereo_accel.ops.pointwise import Affine, after_norm, stacked
 from stereo_accel.ops.runtime.precision import without_autocast
 
 EPS = 1e-5
@@ -20,18 +21,27 @@ class TransformerWeights(NamedTuple):
     narrow: Affine
 
 
-def fold(w: TransformerWeights) -> tuple[Affine, Affine, Affine, Affine]:
-    """The query, output, widening and narrowing layers of an equal block with no keys or values.
+class Folded(NamedTuple):
+    matrices: Tensor  # [2, C, C]: the query's, then the output's
+    biases: Tensor
+    widen: Tensor
+    widen_bias: Tensor
+    narrow: Tensor
+    narrow_bias: Tensor
+
+
+def fold(w: TransformerWeights) -> Folded:
+    """An equal block in float32 with no key or value projection and no LayerNorm parameters.
 
     With one head, the key projection moves onto the query (its bias shifts every score of a query
     alike), and the value projection commutes with the softmax average. Both keys and values are
     then the normalised pixels themselves.
     """
-    norm1, qkv, out, norm2, widen, narrow = (in_float32(layer) for layer in w)
+    norm1, qkv, out, norm2, widen, narrow = (Affine(a.float(), b.float()) for a, b in w)
     qkv = after_norm(qkv, norm1)
     to_query, to_key, to_value = qkv.weight.chunk(3)
     query_bias, _, value_bias = qkv.bias.chunk(3)
     with without_autocast(to_key):
         query = Affine(to_key.T @ to_query, torch.mv(to_key.T, query_bias))
         out = Affine(out.weight @ to_value, torch.addmv(out.bias, out.weight, value_bias))
-    return query, out, after_norm(widen, norm2), narrow
+    return Folded(*stacked([query, out]), *after_norm(widen, norm2), *narrow)

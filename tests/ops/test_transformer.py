@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+import stereo_accel as sa
+from stereo_accel.nn.bilevel import AttentionBlock
+from stereo_accel.ops.transformer import op
+from tests.support.parity import DTYPES, assert_matches_reference, randn, randomised
+
+BLOCK = ["attention_block", "attention_block_backward"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "patch", "cross"),
+    [((4, 10, 5, 4), 3, True), ((1, 48, 2, 17), 16, False), ((2, 32, 1, 70), None, True)],
+)
+def test_block(shape, patch, cross, dtype):
+    block = randomised(AttentionBlock(shape[1], patch=patch, cross=cross)).to(dtype)
+    assert_matches_reference(block, randn(*shape, dtype=dtype), ran=BLOCK)
+
+
+@pytest.mark.parametrize("autocast", DTYPES[1:])
+@pytest.mark.parametrize("module", [sa.nn.PatchAttention, sa.nn.PixelAttention])
+def test_modules_under_autocast(module, autocast):
+    views = [randn(1, 12, 2, 5, channels_last=False) for _ in range(2)]
+    assert_matches_reference(randomised(module(12)), *views, ran=BLOCK, autocast=autocast)
+
+
+def test_blocks_too_wide_to_fuse_still_use_the_attention_kernels():
+    block = randomised(AttentionBlock(136, patch=2, cross=True))
+    assert_matches_reference(block, randn(2, 136, 2, 3), ran=["attention", "attention_backward"])
+
+
+def test_the_reference_is_a_pre_norm_transformer_layer_on_each_row():
+    ours = randomised(AttentionBlock(8, patch=None, cross=False))
+    theirs = torch.nn.TransformerEncoderLayer(
+        8, 1, 32, 0.0, "gelu", batch_first=True, norm_first=True
+    )
+    names = {
+        "qkv.": "self_attn.in_proj_",
+        "out.": "self_attn.out_proj.",
+        "widen.": "linear1.",
+        "narrow.": "linear2.",
+    }
+    state = ours.state_dict()
+    for old, new in names.items():
+        state = {key.replace(old, new): value for key, value in state.items()}
+    theirs.load_state_dict(state, assign=True)
+    x = randn(1, 8, 3, 5)
+    with sa.backend("reference"):
+        torch.testing.assert_close(ours(x)[0].permute(1, 2, 0), theirs(x[0].permute(1, 2, 0)))
+
+
+@pytest.mark.parametrize(
+    ("module", "reach"),
+    [(lambda: sa.nn.PatchAttention(4, 2), (2, 2)), (lambda: sa.nn.PixelAttention(4), (1, 5))],
+)
+def test_a_right_pixel_reaches_only_its_own_patch_or_row_of_the_left_view(module, reach):
+    module, left, right = randomised(module()), randn(2, 4, 3, 5), randn(2, 4, 3, 5)
+    before = module(left, right)[0]
+    right[0, 0, 0, 0] += 3
+    expected = torch.zeros(2, 3, 5, dtype=torch.bool)
+    expected[0, : reach[0], : reach[1]] = True
+    assert torch.equal((module(left, right)[0] != before).any(1).cpu(), expected)
+
+
+def test_registration():
+    shapes = [(2, 4, 4), (2, 4), (16, 4), (16,), (4, 16), (4,)]
+    weights = [(0.3 * randn(*shape)).requires_grad_() for shape in shapes]
+    x = randn(2, 2, 3, 4, channels_last=False).requires_grad_()
+    torch.library.opcheck(op.attention_block, (x, weights, 2, True, x.dtype, True))

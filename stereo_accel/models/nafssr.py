@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stereo_accel.nn.naf import SCAM, NAFBlock, block_weights, checked_window, fusion_weights
 from stereo_accel.nn.pairs import join_views, split_views
+from stereo_accel.ops.consistency import summed_consistency
 from stereo_accel.ops.naf import naf_chain
 from stereo_accel.ops.runtime.checks import check_positive, check_views
 from stereo_accel.ops.runtime.precision import at_least_float32
@@ -50,7 +51,9 @@ class NAFSSR(nn.Module):
         }
         self.intro = nn.Conv2d(3, width, 3, padding=1)
         self.body: Any = nn.ModuleList(self._stage(width) for _ in range(blocks))
-        self.up = nn.Sequential(nn.Conv2d(width, 3 * scale**2, 3, padding=1), nn.PixelShuffle(scale))
+        self.up = nn.Sequential(
+            nn.Conv2d(width, 3 * scale**2, 3, padding=1), nn.PixelShuffle(scale)
+        )
 
     def _stage(self, width: int) -> nn.Module:
         """Nested to give the published keys, such as `body.0.module.blk.beta`."""
@@ -81,4 +84,4 @@ class NAFSSR(nn.Module):
         views = split_views(enlarged + self.up(features), left)
         if not return_consistency:
             return views
-        return *views, summed_consistency(*queries, left, right, kept)
+        return *views, summed_consistency(queries, left, right, len(stages), kept)

@@ -1,0 +1,53 @@
+"""Statistics of both views' attention maps, in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stereo_accel.ops.runtime.backend import exporting
+from stereo_accel.ops.runtime.precision import at_least_float32, without_autocast
+
+# Rows are taken in chunks of about this many scores, and recomputed in the backward pass.
+CHUNK_SCORES = 1 << 22
+
+
+def match_statistics(left: Tensor, right: Tensor, scale: float, reach: int) -> tuple[Tensor, ...]:
+    """Received attention, agreement, and vertical and diagonal roughness, each `[2, B, H, W]`."""
+    batch, _, height, width = left.shape
+    left, right = (at_least_float32(t).permute(0, 2, 3, 1).flatten(0, 1) for t in (left, right))
+    rows = batch * height
+    has_row_below = torch.arange(rows, device=left.device) % height != height - 1
+    if exporting() or torch.compiler.is_compiling():  # a loop would pin the size
+        statistics = _of_rows(left, right, has_row_below, scale, reach)
+    else:
+        step, chunks = max(1, CHUNK_SCORES // max(width, 1) ** 2), []
+        for first in range(0, max(rows, 1), step):
+            parts = (t[first : first + step + 1] for t in (left, right, has_row_below))
+            chunk = checkpoint(
+                _of_rows, *parts, scale, reach, use_reentrant=False, preserve_rng_state=False
+            )
+            chunks.append(chunk[:, :, :step])
+        statistics = torch.cat(chunks, 2)
+    return statistics.reshape(4, 2, batch, height, width).unbind()
+
+
+def _of_rows(
+    left: Tensor, right: Tensor, has_row_below: Tensor, scale: float, reach: int
+) -> Tensor:
+    with without_autocast(left):
+        scores = left * scale @ right.mT
+        maps = scores.softmax(-1), scores.mT.softmax(-1)
+        views = [_of_view(own, other.mT, has_row_below, reach) for own, other in (maps, maps[::-1])]
+    return torch.stack(views, 1)
+
+
+def _of_view(paid: Tensor, received: Tensor, has_row_below: Tensor, reach: int) -> Tensor:
+    """Both maps are `[rows, this view's pixels, the other's]`."""
+    relaxed = paid
+    for shift in range(1, reach + 1):
+        padded = F.pad(paid, (0, 0, shift, shift))
+        relaxed = relaxed + padded[:, : -2 * shift] + padded[:, 2 * shift :]
+    vertical = (paid - paid.roll(-1, 0)).abs().sum(-1) * has_row_below[:, None]
+    diagonal = F.pad((paid[:, :-1, :-1] - paid[:, 1:, 1:]).abs().sum(-1), (0, 1))
+    return torch.stack([received.sum(-1), (relaxed * received).sum(-1), vertical, diagonal])

@@ -82,7 +82,10 @@ class Case:
     ours: Rival = field(default=lambda subject: subject)
     also_planar: bool = False
     """Whether it is timed channels first as well."""
-    smallest_training_batch: int = 1
+    accepts: Callable[[Shape, Mode], bool] = field(default=lambda shape, mode: True)
+    """Which of the sweep's shapes the rivals can run."""
+    stock_syncs: bool = False
+    """Whether the stock rivals wait for the host, so that no CUDA graph can hold them."""
 
 
 class Setting(NamedTuple):

@@ -152,7 +152,8 @@ def main() -> None:
                         (k, ledger.launches[k], v / 1e6) for k, v in ledger.bytes.most_common()
                     ]
                     print(tabulate(lines, [str(setting), "Launches", "MB"], floatfmt=".1f"), "\n")
-                if arguments.plain and case.stock:  # the others' rivals read their tensors' values
+                # Rivals that clean up masks on the host need real tensors.
+                if arguments.plain and case.stock and not case.stock_syncs:
                     rows.append(count(setting, PLAIN)[0])
     print(tabulate(rows, "keys", "github", floatfmt=".2f"))
 

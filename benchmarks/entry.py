@@ -56,7 +56,8 @@ class Entry:
         mixed = self.training and self.dtype != torch.float32
         autocast = torch.autocast(DEVICE.type, self.dtype, cache_enabled=False) if mixed else None
         with torch.set_grad_enabled(self.training), autocast or nullcontext():
-            return tree_leaves(self.function(*self.inputs))
+            outputs = tree_leaves(self.function(*self.inputs))
+        return [output for output in outputs if isinstance(output, Tensor)]
 
     def gradients(self) -> list[Tensor]:
         """Of the inputs and then the weights. A model's are those of a loss on its outputs."""

@@ -51,12 +51,12 @@ class Comparison(NamedTuple):
 
 
 def comparisons(results: dict[str, Result]) -> Iterator[Comparison]:
-    """Ours against the fastest stock rival, both with a CUDA graph or both without."""
+    """Ours against the fastest stock rival, with a CUDA graph if ours has one and it can."""
     for result in results.values():
         plain = next((m for m in result.measurements if m.contestant == "plain"), None)
         stock = [m for m in result.measurements if m.contestant not in ("ours", "plain")]
         for ours in (m for m in result.measurements if m.contestant == "ours"):
-            alike = [m for m in stock if m.graph == ours.graph]
+            alike = [m for m in stock if m.graph == ours.graph] or [m for m in stock if not m.graph]
             yield Comparison(result, ours, min(alike, key=lambda m: m.ms, default=None), plain)
 
 

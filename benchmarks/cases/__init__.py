@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import product
 
 from benchmarks.case import DTYPES, GPU, Case, Setting, Shape, shapes
-from benchmarks.cases import models, modules, operators
+from benchmarks.cases import accelerated, models, modules, operators
 
-CASES = [*operators.CASES, *modules.CASES, *models.CASES]
+CASES = [*operators.CASES, *modules.CASES, *models.CASES, *accelerated.CASES]
 
 # Sizes that no tile was chosen for: tiny crops, odd widths, large batches and 4K.
 UNTUNED = shapes(
-    "1x33x47 2x37x129 64x32x32 16x45x77 5x64x200 3x100x333 1x187x621 2x375x1242 1x1080x1920 "
-    "1x2160x3840"
+    "1x33x47 2x37x129 64x32x32 16x45x77 5x64x200 3x100x332 2x272x400 1x187x621 2x375x1242 "
+    "1x1080x1920 1x2160x3840"
 )
 UNTUNED_ON_CPU = shapes("1x33x47 2x37x65 4x32x32 1x32x161")
 
@@ -45,7 +45,7 @@ def _untuned_settings(case: Case) -> Iterator[Setting]:
     for mode, shape, dtype, last in product(modes(case), sizes, dtypes, [True, False]):
         # Far past a case's own sizes a call takes minutes, or fits on no card.
         too_large = _pixels(shape) > 18 * max(map(_pixels, getattr(case, mode)))
-        if not too_large and (mode == "forward" or shape.batch >= case.smallest_training_batch):
+        if not too_large and case.accepts(shape, mode):
             yield Setting(case, shape, mode, dtype, last)
 
 

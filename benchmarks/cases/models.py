@@ -50,7 +50,8 @@ def _disparity() -> Iterator[Case]:
             forward=shapes("1x384x1248 1x540x960"),
             training=shapes("3x256x512"),
             small=shapes("2x32x96"),
-            smallest_training_batch=2,  # the rivals' batch norm refuses a single pooled value
+            # Batch norm refuses the single value that the pyramid pools one small image into.
+            accepts=lambda shape, mode: mode == "forward" or shape.batch > 1,
         )
 
 

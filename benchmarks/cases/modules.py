@@ -6,7 +6,7 @@ from functools import partial
 import stereo_accel as sa
 from benchmarks.case import Case, shapes
 from benchmarks.cases.operators import features
-from benchmarks.rivals import marssqe, nafssr, plain, stock
+from benchmarks.rivals import marssqe, nafssr, parallax, plain, stock
 
 
 def module(
@@ -42,4 +42,17 @@ def _cases() -> Iterator[Case]:
         yield module(sa.nn.ResidualDenseBlock, width, 1, rivals, "2x1200x1648", "8x256x256", small)
 
 
-CASES = list(_cases())
+def _parallax(name: str, rival: Callable, bidirectional: bool) -> Case:
+    return Case(
+        f"ParallaxAttention_{name}",
+        "module",
+        lambda shape: sa.nn.ParallaxAttention(64, bidirectional=bidirectional),
+        lambda draw: draw.features(64, 2) + draw.features(256, 2 * bidirectional),
+        lambda m: partial(rival, m),
+        {"compiled": lambda m: partial(stock.compiled(rival), m)},
+        *map(shapes, ("1x94x311 1x270x480", "32x30x90", "1x8x90")),
+        stock_syncs=not bidirectional,
+    )
+
+
+CASES = [*_cases(), _parallax("PAM", parallax.pam, False), _parallax("biPAM", parallax.bipam, True)]

@@ -81,6 +81,7 @@ def _without_small_regions(mask: np.ndarray, least: int) -> np.ndarray:
     return mask & (np.bincount(labels.ravel())[labels] >= least)
 
 
+@torch.compiler.disable
 def valid_mask(received: Tensor) -> Tensor:
     """Thresholded on the device, and cleaned up on the CPU."""
     y, x = np.ogrid[-3:4, -3:4]

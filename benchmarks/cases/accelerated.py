@@ -1,0 +1,99 @@
+"""`sa.accelerate` on stand-ins for users' models. Both rivals are the unaccelerated model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+import stereo_accel as sa
+from benchmarks.case import Case, Inputs, Shape, shapes
+from benchmarks.rivals.stock import compiled
+from tests.support import published
+
+
+def _accelerate(model: nn.Module) -> nn.Module:
+    with sa.backend("reference"):  # it compares small copies of the layers on the CPU
+        return sa.accelerate(model, verbose=False)
+
+
+def _stacked(draw: Inputs) -> list[torch.Tensor]:
+    return [torch.cat(draw.images(), 1)]
+
+
+def _as_is(model: nn.Module) -> Callable:
+    return model
+
+
+def _told_the_mode(model: nn.Module) -> Callable:
+    return lambda left, right: model(left, right, int(model.training))
+
+
+def accelerated(
+    name: str,
+    build: Callable[[], nn.Module],
+    inputs: Callable,
+    *sizes: str,
+    call: Callable[[nn.Module], Callable] = _as_is,
+    **options: Any,
+) -> Case:
+    """`sizes` are those of the forward pass, of training and of the CPU."""
+    return Case(
+        name,
+        "accelerated",
+        lambda shape: build(),
+        inputs,
+        call,
+        {"eager": call, "compiled": lambda model: compiled(call(model))},
+        *map(shapes, sizes),
+        ours=lambda model: call(_accelerate(model)),
+        **options,
+    )
+
+
+def _fits_psmnet(shape: Shape, mode: str) -> bool:
+    sides = all(side >= 256 and side % 16 == 0 for side in shape[1:])
+    return sides and (mode == "forward" or shape.batch > 1)
+
+
+_SUPER_RESOLUTION = "1x94x311", "8x30x90"
+CASES = [
+    accelerated(
+        "NAFSSR-S",
+        lambda: published.NAFSSR(width=64, blocks=32),
+        _stacked,
+        "1x94x311 1x270x480",
+        "8x30x90",
+    ),
+    accelerated(
+        "SC-NAFSSR-S",
+        lambda: published.NAFSSR(width=64, blocks=32, consistency=True),
+        _stacked,
+        *_SUPER_RESOLUTION,
+        stock_syncs=True,
+    ),
+    accelerated(
+        "NAFNet",
+        published.NAFNet,
+        lambda draw: draw.images(1),
+        "1x720x1280",
+        "8x256x256",
+        "1x32x64",
+        accepts=lambda shape, mode: shape.height % 4 == shape.width % 4 == 0,
+    ),
+    accelerated(
+        "PSMNet", published.PSMNet, Inputs.images, "1x384x1248", "3x256x512", accepts=_fits_psmnet
+    ),
+    accelerated(
+        "PASSRnet",
+        published.PASSRnet,
+        Inputs.images,
+        *_SUPER_RESOLUTION,
+        "1x8x48",
+        call=_told_the_mode,
+        stock_syncs=True,
+    ),
+    accelerated(
+        "iPASSR", published.IPASSR, Inputs.images, *_SUPER_RESOLUTION, "1x8x32", call=_told_the_mode
+    ),
+]

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stereo_accel as sa
 from stereo_accel.data.batches import Batches
@@ -138,11 +139,19 @@ def test_a_quick_start_is_the_image_skip_alone(recipe):
     torch.testing.assert_close(output, F.interpolate(left, output.shape[2:], mode="bilinear"))
 
 
-def test_bfloat16_gradients_on_a_two_level_volume_are_sound():
-    recipe = replace(SLED_NET, model={"max_disparity": 64}, crop=(64, 128), batch=1)
-    step, batches = build(recipe, bfloat16=True)
-    assert step(batches[0], 0, 1e-3)["skipped"] == 0
-    assert step.task.model.encoder[3][1].conv[0].weight.grad.abs().max() < 1e3
+def test_on_the_cpu_two_level_volumes_avoid_bfloat16s_faulty_weight_gradient():
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.convolution_backward.default and args[1].dim() == 5:
+                seen.add((args[1].shape[2], args[1].dtype))
+            return operator(*args, **(kwargs or {}))
+
+    step, batches = build(replace(SLED_NET, model={"max_disparity": 64}), bfloat16=True)
+    with Watch():
+        assert step(batches[0], 0, 1e-3)["skipped"] == 0
+    assert {(2, torch.float32), (16, torch.bfloat16)} <= seen and (2, torch.bfloat16) not in seen
 
 
 def test_the_last_stage_uses_every_loss_of_the_paper(tmp_path):

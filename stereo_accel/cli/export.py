@@ -21,7 +21,7 @@ def export(
     max_disparity: options.MaxDisparity = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Write a model as ONNX, for any batch and image size, and check it in ONNX Runtime."""
+    """Write a model as ONNX, and check it in ONNX Runtime."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise ValueError(f"export needs more packages: pip install {' '.join(missing)}")
     check_suffix(output, ".onnx")

@@ -19,7 +19,7 @@ _OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
 
 
 def info(device: options.Device = None) -> None:
-    """Show versions, the GPU, and the backend that each operator will use, and why."""
+    """Show versions, the GPU, and each operator's backend."""
     chosen = choose_device(device)
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     triton = next(iter(metadata.distributions(name="triton")), None)

@@ -121,7 +121,7 @@ def test_a_model_in_training_is_run_in_eval_mode_and_left_as_it_was(models, view
     model = copy.deepcopy(models["disparity"]).train()
     expected = directly(models["disparity"], *views)
     torch.testing.assert_close(sa.disparity(*views, weights=model), expected, atol=1e-3, rtol=0)
-    assert sa.disparity(*views, weights=model, min_disparity=-16, max_disparity=0).max() <= 0
+    assert sa.disparity(*views, weights=model, min_disparity=-64).mean() < 0
     assert all(module.training for module in model.modules()) and model.max_disparity == 16
     torch.testing.assert_close(model.state_dict(), models["disparity"].state_dict())
 

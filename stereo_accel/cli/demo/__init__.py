@@ -25,7 +25,7 @@ def demo(
     device: options.Device = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Run the three models on a real pair, and save a sheet of their results."""
+    """Run the three models on a real pair, and save a picture."""
     from stereo_accel.cli.demo.sheet import draw_sheet
 
     output = output or unused_name("demo", ".png")

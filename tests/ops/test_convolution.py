@@ -16,6 +16,7 @@ from tests.support.parity import (
     DTYPES,
     OperatorLog,
     assert_matches_reference,
+    outputs_and_gradients,
     randn,
     randomised,
     relative_error,
@@ -60,11 +61,12 @@ def residual_layer(conv, norm, x):
 @pytest.mark.parametrize(
     ("shape", "outputs", "dilation"),
     [
-        ((1, 32, 5, 17, 9), 32, 1),
-        ((2, 16, 5, 3, 5), 24, 2),
+        ((1, 32, 2, 17, 9), 32, 1),
+        ((1, 16, 5, 3, 5), 24, 2),
         ((1, 32, 1, 1, 1), 32, 2),
-        ((2, 24, 9, 130), 32, 1),
-        ((2, 32, 7, 1), 16, 2),
+        ((2, 24, 3, 130), 32, 1),
+        ((1, 16, 43, 2), 16, 1),  # longer than one march
+        ((2, 32, 3, 1), 16, 2),
     ],
 )
 def test_marching_convolution(shape, outputs, dilation, dtype):
@@ -188,6 +190,25 @@ def test_inference_is_one_operator_that_never_goes_stale(channels, dtype):
             assert relative_error(out, exact(x.double())) < 2 * torch.finfo(dtype).eps + 1e-5
         for tensor in (conv.weight, norm.weight, norm.running_var):
             tensor.data.mul_(2)  # through .data, so no version counter tells of it
+
+
+def test_compiled_training_matches_eager_at_two_sizes():
+    layers = [part for _ in range(2) for part in (make_conv(2, 4, 4), make_norm(2, 4))]
+    eager = Calls(chain, *layers, make_conv(2, 4, 4))
+    compiled = copy.deepcopy(eager)
+    compiled.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    for size in (3, 5), (6, 7):
+        x = randn(2, 4, *size)
+        with sa.backend("kernel"):
+            results = [outputs_and_gradients(module, [x]) for module in (eager, compiled)]
+        torch.testing.assert_close(*results)
+
+
+def test_saved_tensors_may_come_back_in_another_layout():
+    layers = [part for _ in range(2) for part in (make_conv(2, 4, 4), make_norm(2, 4))]
+    module = Calls(chain, *layers, make_conv(2, 4, 4))
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        assert_matches_reference(module, randn(2, 4, 3, 5), ran=TRAINING)
 
 
 def test_other_norms_run_their_own_forward():

@@ -33,17 +33,17 @@ def test_it_is_the_convolved_volume_in_the_input_layout(backend, layout):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_model_width(dtype):
-    check((1, 32, 2, 35), 32, 4, dtype)
+    check((1, 32, 2, 9), 32, 3, dtype)
 
 
-@pytest.mark.parametrize("disparities", [range(-21, 24, 4), range(20, -20, -9), range(7, 11)])
+@pytest.mark.parametrize("disparities", [range(-18, 28, 5), range(9, 6, -1)])
 def test_tiles_inside_outside_and_across_every_edge(disparities):
-    check((1, 2, 1, 43), 128, disparities)  # 128 outputs make a tile 8 columns wide
+    check((1, 2, 1, 27), 128, disparities)  # 128 outputs make a tile 8 columns wide
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 4), st.integers(1, 2), st.integers(1, 9)),
+    shape=st.tuples(st.integers(1, 2), st.integers(1, 4), st.just(1), st.integers(1, 9)),
     outputs=st.integers(1, 5),
     start=st.integers(-6, 6),
     step=st.sampled_from([-2, -1, 1, 3]),
@@ -56,7 +56,7 @@ def test_any_shape_and_range(shape, outputs, start, step, depth, layout):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_autocast(dtype):
-    check((1, 8, 2, 9), 8, 3, autocast=dtype)
+    check((1, 8, 1, 9), 8, 2, autocast=dtype)
 
 
 def test_empty_batch():

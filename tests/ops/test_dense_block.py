@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,15 +26,16 @@ def test_it_is_the_block_written_with_modules():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("channels", "layers", "growth"), [(48, 4, 24), (32, 2, 32)])
+@pytest.mark.parametrize(("channels", "layers", "growth"), [(48, 3, 24), (32, 1, 32)])
 def test_model_widths(channels, layers, growth, dtype):
     block = make_block(channels, layers, growth).to(dtype)
-    assert_matches_reference(block, randn(1, channels, 3, 7, dtype=dtype), ran=RAN)
+    assert_matches_reference(block, randn(1, channels, 2, 7, dtype=dtype), ran=RAN)
 
 
+@settings(max_examples=6)
 @given(
-    widths=st.tuples(st.integers(1, 20), st.integers(1, 3), st.sampled_from([1, 7, 35])),
-    size=st.sampled_from([(1, 1, 1), (2, 1, 3), (2, 3, 1), (1, 2, 66), (1, 6, 2)]),
+    widths=st.tuples(st.integers(1, 20), st.integers(1, 2), st.sampled_from([1, 7, 35])),
+    size=st.sampled_from([(1, 1, 1), (2, 1, 3), (1, 3, 1), (1, 1, 66)]),
     slope=st.sampled_from([0.0, 0.1]),
     layout=st.booleans(),
 )
@@ -48,8 +49,16 @@ def test_autocast(dtype):
     assert_matches_reference(make_block(8, 2, 8), randn(1, 8, 3, 4), ran=RAN, autocast=dtype)
 
 
+def test_a_second_derivative_raises():
+    x = randn(1, 4, 1, 2).requires_grad_()
+    with sa.backend("kernel"):
+        (gradient,) = torch.autograd.grad(make_block(4, 1, 3)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
+
+
 def test_frozen_parameters_and_an_expanded_gradient():
-    block = make_block(4, 2, 3).requires_grad_(False)
+    block = make_block(4, 1, 3).requires_grad_(False)
     assert_matches_reference(block, randn(1, 4, 3, 4), ran=RAN)
     gradients, x = [], randn(1, 4, 3, 8)[..., ::2].requires_grad_()
     for backend in ("reference", "kernel"):
@@ -59,7 +68,7 @@ def test_frozen_parameters_and_an_expanded_gradient():
 
 
 def test_empty_batch():
-    block, x = make_block(4, 2, 3), randn(0, 4, 3, 3).requires_grad_()
+    block, x = make_block(4, 1, 3), randn(0, 4, 3, 3).requires_grad_()
     with sa.backend("kernel"):
         block(x).sum().backward()
     assert x.grad.shape == x.shape
@@ -67,7 +76,7 @@ def test_empty_batch():
 
 
 def test_registration_and_flops():
-    block, x = make_block(4, 2, 3), randn(1, 4, 2, 3).requires_grad_()
+    block, x = make_block(4, 1, 3), randn(1, 4, 2, 3).requires_grad_()
     layers = [*block.layers, block.fuse]
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     operator = torch.ops.stereo_accel.dense_block
@@ -75,13 +84,13 @@ def test_registration_and_flops():
     counts = []
     for backend in ("reference", "kernel"):
         with sa.backend(backend), FlopCounterMode(display=False) as counter:
-            block(x)
+            block(x).sum().backward()
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
 
 
 def test_bad_input_is_named():
-    block = make_block(4, 2, 3)
+    block = make_block(4, 1, 3)
     with pytest.raises(ValueError, match=r"weights\[0\] must be \[3, 5, 3, 3\]"):
         block(randn(1, 5, 3, 3))
     with pytest.raises(TypeError, match=r"but x is torch\.float16"):

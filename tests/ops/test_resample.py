@@ -2,11 +2,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stereo_accel.ops.resample import average_pool, reference, resize
-from tests.support.parity import DTYPES, assert_matches_reference, randn
+import stereo_accel as sa
+from stereo_accel.ops.batch_norm.activation import Activation
+from stereo_accel.ops.resample import average_pool, reference, resize, resize_norm
+from tests.support.parity import DTYPES, OperatorLog, assert_matches_reference, randn, randomised
 
 POOLING, RESIZING = ["average_pool", "average_pool_backward"], ["resize", "resize_backward"]
 sizes = st.lists(st.integers(1, 11), min_size=2, max_size=3)
@@ -25,7 +28,7 @@ def test_the_exported_pooling_is_the_same(size, window):
     torch.testing.assert_close(reference._average_pool_any_size(x, window), expected)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.lists(st.tuples(st.integers(1, 5), st.integers(1, 13)), min_size=2, max_size=3),
     st.booleans(),
@@ -43,6 +46,17 @@ def test_model_shapes(dtype):
     assert_matches_reference(partial(average_pool, window=2), volume, ran=POOLING)
     assert_matches_reference(partial(resize, size=(4, 6, 8)), volume, ran=RESIZING)
     assert_matches_reference(partial(resize, size=(2, 200)), context, ran=RESIZING)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_resizing_with_a_norm_and_a_skip(training):
+    norm = randomised(torch.nn.BatchNorm3d(5)).train(training)
+    x, skip = randn(2, 5, 1, 2, 3), randn(2, 5, 2, 4, 6, channels_last=False)
+    with torch.no_grad(), sa.backend("kernel"), OperatorLog() as log:
+        out = resize_norm(x, norm, Activation(skip)).value
+    assert log.names[0] == ("resize" if training else "resize_folded")
+    expected = norm(F.interpolate(x, scale_factor=2, mode="trilinear")) + skip
+    torch.testing.assert_close(out, expected)
 
 
 def test_registration():

@@ -40,10 +40,9 @@ def batch_norm(
     op.check_epilogue(x.shape, state, added)
     from_batch = reference.uses_batch_statistics(norm, x, views)
     if from_batch:
-        weight, bias, mean, variance = state
-        running = mean, variance, norm.num_batches_tracked
+        running = norm.running_mean, norm.running_var, norm.num_batches_tracked
         coefficients = op.batch_statistics(
-            x.detach(), weight, bias, *running, views, norm.momentum, norm.eps
+            x.detach(), *state[:2], *running, views, norm.momentum, norm.eps
         )
     else:
         coefficients = _running_coefficients(state, norm.eps)

@@ -14,6 +14,7 @@ from torch import Tensor
 from stereo_accel.ops.batch_norm.epilogue import activate, finish, fold
 from stereo_accel.ops.batch_norm.op import Epilogue, epilogue_arguments
 from stereo_accel.ops.runtime.launch import Kernel, cdiv, multiprocessors, padded
+from stereo_accel.ops.runtime.layout import channels_last
 
 _TILE_ELEMENTS = 2048
 _SUMMING_PROGRAMS = 8  # a multiprocessor: enough loads in flight to fill the memory bus
@@ -72,8 +73,8 @@ def _sum_moments(
 
 @Kernel
 def _finish_statistics(
-    Coefficients, Partial, X, Norm, Batches, rows: tl.int64, parts: int, views: int, momentum, eps,
-    C: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr,
+    Coefficients, Partial, Pivots, Norm, Batches, rows: tl.int64, parts: int, views: int,
+    momentum, eps, C: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     live = channel < C
@@ -92,7 +93,7 @@ def _finish_statistics(
             squares += tl.load(Sums + C, (part < parts) & live[None, :], 0.0)
         offset = tl.sum(total, 0) / count
         variance = activate(tl.sum(squares, 0) / count - offset * offset, 0.0)
-        mean = tl.load(X + view * rows * C + channel, live, 0.0).to(tl.float32) + offset
+        mean = tl.load(Pivots + view * rows * C + channel, live, 0.0).to(tl.float32) + offset
         inverse_deviation = tl.rsqrt(variance + eps)
         Row = Coefficients + view * 4 * C + channel
         tl.store(Row, weight * inverse_deviation, live)
@@ -122,9 +123,10 @@ def statistics(
     partial = _empty_partial_sums(coefficients, tiles)
     parts = partial.shape[1]
     _sum_moments(views * parts, partial, x, rows, parts, **shape)
+    pivots = x.movedim(1, -1).view(views, rows, channels)[:, 0]
     _finish_statistics(
-        cdiv(channels, 8), coefficients, partial, x, norm, batches, rows, parts, views,
-        float(momentum), float(eps), channels, CHANNELS=8, PARTS=256,
+        cdiv(channels, 16), coefficients, partial, pivots, norm, batches, rows, parts, views,
+        float(momentum), float(eps), channels, CHANNELS=16, PARTS=256, num_warps=8,
     )  # fmt: skip
 
 
@@ -172,7 +174,8 @@ def apply_steps(
     tables = tuple(table.expand(views, -1, -1).contiguous() for table in coefficients)
     rows, tiles, shape = _layout(out, views)
     bits = bits if bits is not None and bits.numel() else None
-    _apply_steps(views * tiles, out, base, tuple(raws), tables, bits, rows, tiles, relus, **shape)
+    base, dense = None if base is None else channels_last(base), tuple(map(channels_last, raws))
+    _apply_steps(views * tiles, out, base, dense, tables, bits, rows, tiles, relus, **shape)
 
 
 @Kernel
@@ -204,8 +207,10 @@ def _gradient_tile(
     grad = tl.load(Grad + at, live, 0.0).to(tl.float32)
     x = tl.load(X + at, live, 0.0).to(tl.float32)
     if Bits is not None:
-        packed = tl.load(Bits + row * ((C + 7) // 8) + channel // 8, live, 0).to(tl.int32)
-        grad = tl.where((packed >> (channel % 8)) & 1 == 1, grad, 0.0)
+        byte = tl.arange(0, CP // 8)[None, :]
+        packed = tl.load(Bits + row * ((C + 7) // 8) + byte, exists & (byte * 8 < C), 0)
+        flags = packed.to(tl.int32)[:, :, None] >> tl.arange(0, 8)[None, None, :]
+        grad = tl.where(tl.reshape(flags, (ROWS, CP)) & 1 == 1, grad, 0.0)
     elif RELU:
         scale = _channel_row(Coefficients, view * 4, C, CP)
         shift = _channel_row(Coefficients, view * 4 + 1, C, CP)

@@ -93,8 +93,7 @@ def normalise(
     from stereo_accel.ops.batch_norm import kernels
 
     out, bits = _normalise_outputs(x, weight, bias, coefficients, add, relu, from_batch)
-    add = None if add is None else channels_last(add)
-    kernels.apply_steps(out, add, [channels_last(x)], [coefficients], int(relu), bits)
+    kernels.apply_steps(out, add, [x], [coefficients], int(relu), bits)
     return out, bits
 
 

@@ -158,11 +158,11 @@ def _flops(x: Sequence[int], weight: Sequence[int], out: Sequence[int], transpos
     return 2 * x[0] * math.prod((x if transposed else out)[2:]) * math.prod(weight)
 
 
-@flop_formula("convolve")
 def _forward_flops(x: Any, weight: Any, *arguments: Any, out_shape: Any) -> int:
     return _flops(x, weight, out_shape, transposed=arguments[2])
 
 
+flop_formula("convolve")(_forward_flops)
 flop_formula("convolve_folded")(_forward_flops)
 
 

@@ -68,7 +68,8 @@ def _prepare(left: Tensor, right: Tensor, weight: Tensor) -> list[Tensor]:
 def _launch(
     left: Tensor, right: Tensor, weight: Tensor, levels: range, epilogue: Epilogue | None
 ) -> Tensor:
-    # [output, view, input, disparity, row, column] to [view, (disparity, column, output), row, input]
+    # From [output, view, input, disparity, row, column]
+    # to [view, (disparity, column, output), row, input]
     filters = weight.unflatten(1, (2, -1)).permute(1, 3, 5, 0, 4, 2).flatten(1, 3).contiguous()
     left_taps, right_taps = (
         F.conv2d(channels_last(view), part.unsqueeze(2).movedim(-1, 1), padding=(1, 0))

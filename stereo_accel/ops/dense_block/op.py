@@ -100,7 +100,7 @@ def dense_block_backward(
     cuDNN would copy a slice, and narrow outputs suit it badly. So one wide call finds every layer's
     gradient for the whole stack, of which each layer keeps the channels that it read.
     """
-    grad = channels_last(grad)
+    grad, stack = channels_last(grad), channels_last(stack)
     grad_x, grown = _activation_gradients(grad, stack, weights, negative_slope)
     if not parameters:
         return [grad_x]
@@ -144,9 +144,11 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
 dense_block.register_autograd(_backward, setup_context=_setup)
 
 
-@flop_formula("dense_block")
 def _flops(x: Any, weights: Any, *_: Any, **__: Any) -> int:
     return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
+
+
+flop_formula("dense_block")(_flops)
 
 
 @flop_formula("dense_block_backward")

@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import nn
 
+import stereo_accel as sa
 from stereo_accel.ops.convolution import conv_norm, convolve
+from stereo_accel.ops.resample import average_pool, resize
 from tests.offline.cases import backpropagate, features
 
 
@@ -31,10 +33,40 @@ def head(dtype=torch.bfloat16):
     backpropagate(convolve(features(1, 32, 4, 4, 4, dtype=dtype), conv))
 
 
+def first_layer(dtype=torch.bfloat16):
+    view, weight = features(1, 32, 4, 4, dtype=dtype), features(32, 64, 3, 3, 3, dtype=dtype)
+    backpropagate(sa.ops.cost_volume_conv(view, view, weight, 4))
+
+
+def resampling(dtype=torch.bfloat16):
+    backpropagate(resize(average_pool(features(1, 32, 4, 4, 4, dtype=dtype), 2), (4, 4, 4)))
+
+
+def dense_block(channels, layers, growth, dtype=torch.bfloat16):
+    block = sa.nn.ResidualDenseBlock(channels, layers, growth).to(dtype)
+    backpropagate(block(features(1, channels, 4, 4, dtype=dtype)))
+
+
+def model(kind, training, dtype):
+    network = kind(32).to(dtype).train(training)
+    with torch.set_grad_enabled(training):
+        backpropagate(network(*torch.zeros(2, 2, 3, 32, 32)))
+
+
 CASES = {
     "3D training": partial(training, 3, 32, 1),
     "3D dilated inference": partial(inference, 3, 32, 2),
     "wide inference": partial(inference, 2, 128, 1),
     "head": head,
+    "first layer": first_layer,
+    "resampling": resampling,
+    "dense block": partial(dense_block, 48, 1, 24),
 }
 MORE_CASES = {}
+for label, dtype in ("bf16", torch.bfloat16), ("fp16", torch.float16), ("fp32", torch.float32):
+    for widths in (32, 4, 24), (48, 4, 24), (64, 4, 24), (64, 6, 32), (5, 2, 7):
+        MORE_CASES[f"dense {widths} {label}"] = partial(dense_block, *widths, dtype)
+    for kind in sa.models.SLEDNet, sa.models.PSMNet:
+        for mode in "training", "inference":
+            case = partial(model, kind, mode == "training", dtype)
+            MORE_CASES[f"{kind.__name__} {mode} {label}"] = case

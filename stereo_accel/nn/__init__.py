@@ -3,12 +3,14 @@
 from stereo_accel.nn.bilevel import PatchAttention, PixelAttention
 from stereo_accel.nn.dense_block import ResidualDenseBlock
 from stereo_accel.nn.naf import SCAM, NAFBlock
+from stereo_accel.nn.parallax import ParallaxAttention
 from stereo_accel.nn.volume import CostVolume, SoftArgmin
 
 __all__ = [
     "SCAM",
     "CostVolume",
     "NAFBlock",
+    "ParallaxAttention",
     "PatchAttention",
     "PixelAttention",
     "ResidualDenseBlock",

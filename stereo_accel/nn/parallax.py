@@ -1,0 +1,116 @@
+"""Parallax attention with valid masks: PASSRnet's PAM and iPASSR's biPAM."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stereo_accel.ops.attention import epipolar_attention, stereo_attention
+from stereo_accel.ops.match_statistics import match_statistics
+from stereo_accel.ops.runtime.checks import check_alike, check_positive, check_views
+from stereo_accel.ops.runtime.layout import in_layout_of
+from stereo_accel.ops.valid_mask import valid_mask
+
+# biPAM matches on the outputs of this many earlier blocks, which it keeps in separate groups.
+LEVELS = 4
+# A pixel counts as valid if attention leads back to within this many pixels of it.
+REACH = 2
+SHARPNESS = 5
+
+
+class Parallax(NamedTuple):
+    """Features with the other view merged in, and `[B, 1, H, W]` masks of what that view sees."""
+
+    left: Tensor
+    right: Tensor | None
+    valid_left: Tensor
+    valid_right: Tensor | None
+
+
+class ParallaxAttention(nn.Module):
+    """PAM, or with `bidirectional`, biPAM, under their published parameter names.
+
+    PAM takes `(left, right)` and gives the left view only, with a mask of 0 and 1. biPAM also
+    takes each view's matching features, of `4 * channels`, and gives both views, with soft masks.
+    """
+
+    def __init__(self, channels: int = 64, *, bidirectional: bool = False) -> None:
+        super().__init__()
+        check_positive(channels=channels)
+        self.channels, self.bidirectional = channels, bidirectional
+        if not bidirectional:
+            self.b1, self.b2, self.b3 = (nn.Conv2d(channels, channels, 1) for _ in range(3))
+            self.rb = _Residual(channels, groups=1, bias=False)
+            self.fusion = nn.Conv2d(2 * channels + 1, channels, 1)
+            return
+        if channels % LEVELS:
+            raise ValueError(f"channels must be a multiple of {LEVELS} for biPAM, got {channels}")
+        wide = LEVELS * channels
+        self.bq, self.bs = (nn.Conv2d(wide, channels, 1, groups=LEVELS) for _ in range(2))
+        self.rb = _Residual(wide, groups=LEVELS, bias=True)
+        self.bn = nn.BatchNorm2d(wide)
+
+    def forward(
+        self,
+        left: Tensor,
+        right: Tensor,
+        matching_left: Tensor | None = None,
+        matching_right: Tensor | None = None,
+    ) -> Parallax:
+        check_views(left, right, self.channels)
+        if not self.bidirectional:
+            if matching_left is not None or matching_right is not None:
+                raise ValueError("matching features need ParallaxAttention(bidirectional=True)")
+            return pam(self, left, right, pam_projections(self, left, right))
+        if matching_left is None or matching_right is None:
+            raise ValueError("biPAM needs matching_left and matching_right")
+        check_views(matching_left, matching_right, LEVELS * self.channels)
+        check_alike(channels=False, dtype=False, left=left, matching_left=matching_left)
+        return bipam(left, right, *bipam_projections(self, matching_left, matching_right))
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int, groups: int, bias: bool) -> None:
+        super().__init__()
+        first, second = (
+            nn.Conv2d(channels, channels, 3, padding=1, groups=groups, bias=bias) for _ in range(2)
+        )
+        self.body = nn.Sequential(first, nn.LeakyReLU(0.1, inplace=True), second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.body(x)
+
+
+def pam_projections(layers: Any, left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each view's queries, with the other view's keys."""
+    left, right = layers.rb(left), layers.rb(right)
+    return [(layers.b1(left), layers.b2(right)), (layers.b1(right), layers.b2(left))]
+
+
+def pam_mask(query: Tensor, key: Tensor) -> Tensor:
+    """Which of the keys' pixels the queries attend to."""
+    received = match_statistics(query.detach(), key.detach(), 1.0).received[1]
+    return valid_mask(received)[:, None]
+
+
+def pam(layers: Any, left: Tensor, right: Tensor, scored: list[tuple[Tensor, Tensor]]) -> Parallax:
+    valid = pam_mask(*scored[1]).to(left.dtype)
+    warped = epipolar_attention(*scored[0], layers.b3(right), scale=1.0)
+    # Joined channels last: a mask of one channel has no layout, and would lose the features'.
+    joined = torch.cat([part.movedim(1, -1) for part in (warped, left, valid)], -1).movedim(-1, 1)
+    return Parallax(in_layout_of(left, layers.fusion(joined)), None, valid, None)
+
+
+def bipam_projections(layers: Any, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Both views' queries, each less the mean of its row."""
+    left, right = layers.bq(layers.rb(layers.bn(left))), layers.bs(layers.rb(layers.bn(right)))
+    return left - left.mean(3, keepdim=True), right - right.mean(3, keepdim=True)
+
+
+def bipam(left: Tensor, right: Tensor, query_left: Tensor, query_right: Tensor) -> Parallax:
+    agreement = match_statistics(query_left, query_right, 1.0, reach=REACH).agreement
+    valid_left, valid_right = torch.tanh(SHARPNESS * agreement)[:, :, None].to(left.dtype).unbind()
+    to_left, to_right = stereo_attention(query_left, query_right, left, right, scale=1.0)
+    left = torch.lerp(left, to_left.to(left.dtype), valid_left)
+    right = torch.lerp(right, to_right.to(right.dtype), valid_right)
+    return Parallax(left, right, valid_left, valid_right)

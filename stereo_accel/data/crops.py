@@ -43,7 +43,10 @@ class UpscalingCrops:
 
 @dataclass(frozen=True)
 class JpegCrops:
-    """Compressed crops of `size`, at any offset to JPEG's blocks, with their originals."""
+    """Compressed crops of `size`, at any offset to JPEG's blocks, with their originals.
+
+    Quality 100 stands for no compression, which teaches a model to leave a clean image alone.
+    """
 
     size: tuple[int, int]
     qualities: tuple[int, ...]
@@ -55,8 +58,8 @@ class JpegCrops:
         quality = int(rng.choice(self.qualities))
         top, start = rng.integers(_JPEG_BLOCK, size=2)
         window = (..., slice(top, top + height), slice(start, start + width))
-        left, right = (degrade.jpeg(view, quality)[0][window] for view in pair)
-        return {"left": left, "right": right, "target": pair[window]}
+        left, right = pair if quality == 100 else (degrade.jpeg(view, quality)[0] for view in pair)
+        return {"left": left[window], "right": right[window], "target": pair[window]}
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Recipe:
     augment: Literal["paper", "wide"] = option(
         "paper", "'wide' adds zoom and colour, and for disparity, shifts and unequal cameras."
     )
-    quality: tuple[int, ...] = option((30,), "MarsSQE's JPEG quality; repeat it to mix several.")
+    quality: tuple[int, ...] = option((30,), "JPEG quality (100: none); repeat it for a mix.")
     parallax_model: str = option("sled-net", "Weights of the parallax loss's disparity model.")
     optimiser: Literal["adam", "muon"] = option("adam", "Muon learns more in a short run.")
     learning_rate: float = option(1e-3, "The peak learning rate.")

@@ -81,7 +81,7 @@ def test_jpeg_crops_line_up_with_their_targets():
         sample = JpegCrops((32, 32), (quality,))(generated(0), np.random.default_rng(0))
         return (sample["left"] - sample["target"][0]).mean(0).abs().mean()
 
-    assert error(100) < 0.005 < error(10)
+    assert 0 == error(100) < error(99) < 0.005 < error(10)
 
 
 def test_a_scene_smaller_than_the_crop_is_enlarged_with_its_disparity():

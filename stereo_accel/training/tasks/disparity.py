@@ -19,7 +19,6 @@ from stereo_accel.training.recipe import Recipe
 from stereo_accel.training.tasks.base import Task, views
 
 _SHARPNESS = 12.0  # turns the cosine of two features into a logit
-_PADDED_MULTIPLE = 32
 
 
 class DisparityTask(Task):
@@ -34,12 +33,6 @@ class DisparityTask(Task):
 
     def __init__(self, model: Any, recipe: Recipe, vgg_weights: Path | None = None) -> None:
         super().__init__(model, recipe)
-        self.on_volumes = "cost" in self.losses or "matching" in self.losses
-        if self.on_volumes and any(side % _PADDED_MULTIPLE for side in recipe.crop):
-            raise ValueError(
-                f"the cost and matching losses need a crop whose sides are multiples of "
-                f"{_PADDED_MULTIPLE}, got {recipe.crop}"
-            )
         self.head_weights = recipe.head_weights or model.loss_weights
         if len(self.head_weights) != len(model.loss_weights):
             raise ValueError(
@@ -69,6 +62,9 @@ class DisparityTask(Task):
             terms["smooth_l1"] = self._over_heads(
                 [smooth_l1(each, truth, *limits) for each in maps]
             )
+        # The volumes also cover the padding that the model adds, on the top and right.
+        top, side = (STRIDE * left.shape[axis] - truth.shape[axis] for axis in (-2, -1))
+        truth = F.pad(truth, (0, side, top, 0), value=torch.nan)
         if "cost" in self.losses:
             # Resizing without aligned corners puts a level in the middle of its four disparities.
             offset = 0 if network.align_corners else (STRIDE - 1) / 2

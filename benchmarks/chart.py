@@ -28,6 +28,8 @@ def draw(machine: dict[str, str], results: dict[str, Result], groups: list[str])
             drawn = axes.barh(list(ratios), list(ratios.values()), color=colour, label=mode)
             axes.bar_label(drawn, fmt="%.2fx", padding=3, fontsize=8)
     labels = [f"{bar.result.case}  {bar.result.shape}".replace("_", " ") for bar in bars]
+    if len({bar.result.layout for bar in bars}) > 1:
+        labels = [f"{label}  {bar.result.layout}" for label, bar in zip(labels, bars, strict=True)]
     axes.set_yticks(range(len(bars)), labels, fontsize=8)
     axes.set_ylim(len(bars) - 0.5, -0.5)
     axes.margins(x=0.1)

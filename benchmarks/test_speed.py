@@ -79,7 +79,7 @@ def test_speed(benchmark, record, pytestconfig, setting, contestant, graph):
         if pytestconfig.getoption("compile_only"):
             release()
             with switches(contestant), backend:
-                Entry(setting, contestant)()
+                benchmark.pedantic(Entry(setting, contestant))
             return
         with switches(OURS):
             result = blank_result(setting)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stereo_accel.nn import PatchAttention, PixelAttention, ResidualDenseBlock
 from stereo_accel.nn.pairs import join_views, split_views
+from stereo_accel.ops.pointwise import Affine, add_projection, as_image, linear
 from stereo_accel.ops.runtime.checks import check_views
 from stereo_accel.ops.runtime.precision import at_least_float32
 
@@ -55,11 +56,11 @@ class DenseGroup(nn.Module):
         self.fuse = nn.Conv2d(4 * width, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = []
-        for block in self.blocks:
+        total: Any = self.fuse.bias
+        for block, weight in zip(self.blocks, self.fuse.weight.chunk(4, 1), strict=True):
             x = block(x)
-            outputs.append(x)
-        return self.fuse(torch.cat(outputs, 1))
+            total = add_projection(total, x, weight)
+        return as_image(total, x)
 
 
 class BilevelAttention(nn.Module):
@@ -71,11 +72,16 @@ class BilevelAttention(nn.Module):
         self.squeeze = nn.Linear(2 * width, 2 * width // 16)
         self.excite = nn.Linear(2 * width // 16, 2 * width)
         self.merge = nn.Conv2d(2 * width, width, 1)
-        self.gate = nn.Conv2d(width, width, 1)
+        self.gate: Any = nn.Conv2d(width, width, 1)
         self.pixel = PixelAttention(width).blocks
 
     def forward(self, x: Tensor) -> Tensor:
-        x = torch.cat([x, self.patch(x)], 1)
-        gain = self.excite(self.squeeze(x.mean((2, 3))).relu()).sigmoid()
-        x = self.merge(x * gain[:, :, None, None])
-        return self.pixel(x * self.gate(x).sigmoid())
+        return self.pixel(self._merged(x, self.patch(x)))
+
+    def _merged(self, *parts: Tensor) -> Tensor:
+        means = torch.cat([part.mean((2, 3)) for part in parts], 1)
+        gains = self.excite(self.squeeze(means).relu()).sigmoid()[:, :, None, None].chunk(2, 1)
+        x: Any = self.merge.bias
+        for part, gain, weight in zip(parts, gains, self.merge.weight.chunk(2, 1), strict=True):
+            x = add_projection(x, part * gain, weight)
+        return as_image(x * linear(x, Affine(self.gate.weight, self.gate.bias)).sigmoid(), parts[0])

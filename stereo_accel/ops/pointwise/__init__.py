@@ -27,6 +27,22 @@ def linear(pixels: Tensor, layer: Affine) -> Tensor:
     return F.linear(pixels.to(compute_dtype(weight)), weight, layer.bias)
 
 
+def add_projection(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`total` plus a 1x1 convolution of `x`: one part of a convolution over a concatenation.
+
+    `total` is the bias at first, and then this function's own `[pixels, C]` result, updated in
+    place. So the parts are never copied side by side, and each can be freed once it is added.
+    """
+    dtype = compute_dtype(weight)
+    factors = x.permute(0, 2, 3, 1).flatten(0, 2).to(dtype), weight.flatten(1).T.to(dtype)
+    return torch.addmm(total, *factors) if total.dim() == 1 else total.addmm_(*factors)
+
+
+def as_image(pixels: Tensor, like: Tensor) -> Tensor:
+    """`[pixels, C]` as a channels-last image of the size of `like`."""
+    return pixels.view(like.shape[0], *like.shape[2:], pixels.shape[1]).permute(0, 3, 1, 2)
+
+
 def layer_norm(pixels: Tensor, layer: Affine, eps: float) -> Tensor:
     weight, bias = (parameter.to(pixels.dtype) for parameter in layer)
     return F.layer_norm(pixels, weight.shape, weight, bias, eps)

@@ -158,7 +158,7 @@ def store_projections(
     """Apply the first PLANES layers of a stack, each into its plane of `[PLANES, pixels, C]`."""
     for plane in tl.static_range(PLANES):
         projected = linear(normal, matrices, biases, plane, C, PRECISION)
-        store_tile(planes + plane * pixels * C, at, projected, C)
+        store_tile(planes + plane * pixels.to(tl.int64) * C, at, projected, C)
 
 
 @triton.jit

@@ -17,10 +17,9 @@ from stereo_accel.ops.attention.device import (
     partner_tokens,
     tokens,
 )
-from stereo_accel.ops.attention.tiles import attention_tiles
+from stereo_accel.ops.attention.tiles import attention_tiles, score_precision
 from stereo_accel.ops.pointwise.device import load_columns, load_tile, side, store_columns
 from stereo_accel.ops.runtime.launch import Kernel, Unaligned, cdiv, padded
-from stereo_accel.ops.runtime.precision import dot_precision
 
 
 class Pattern(NamedTuple):
@@ -97,7 +96,7 @@ def _launch(
         "PATCH": pattern.patch,
         "BAND": 0 if pattern.band is None else min(band[2], 2),
         "SIDES": 1 + both,
-        "PRECISION": dot_precision(dtype),
+        "PRECISION": score_precision(max(channels, value_channels), dtype),
     }
     count = count_tiles(own.scored.shape, pattern.patch, tiles["BLOCK"])
     kernel(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stereo_accel.ops.runtime.launch import padded
+from stereo_accel.ops.runtime.precision import dot_precision
 
 # Padded channels: (own tokens, partner tokens, warps, stages). Tall forward tiles halve how often
 # a long row's keys are read from the cache.
@@ -24,3 +25,9 @@ def attention_tiles(channels: int, dtype: torch.dtype, *, backward: bool = False
         table = _BACKWARD_HALF if backward else _FORWARD_HALF
     block, keys, warps, stages = table[max(64, padded(channels))]
     return {"BLOCK": block, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+
+
+def score_precision(channels: int, dtype: torch.dtype) -> str:
+    """Three TF32 products keep two copies of each tile, which the widest have no room for."""
+    precision = dot_precision(dtype)
+    return "ieee" if precision == "tf32x3" and channels > 128 else precision

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Convex upsampling, over tiles of coarse pixels by the fine pixels within each."""
 
 import triton
@@ -28,7 +29,7 @@ def _logits(place, part, height, width, FACTOR: tl.constexpr, CHANNELS_LAST: tl.
         at, stride = ((sample * height + y) * width + x) * (9 * COUNT) + part, COUNT
     else:
         at = ((sample * (9 * COUNT) + part) * height + y) * width + x
-        stride = height.to(tl.int64) * width * COUNT
+        stride = tl.cast(height, tl.int64) * width * COUNT
     return at, stride
 
 

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """The correlation lookup: every level in one launch, over tiles of pixels by taps."""
 
 import triton

@@ -159,4 +159,5 @@ def collect(grad_left: Tensor, grad_right: Tensor, grad: Tensor, start: int, ste
     for shear, taps in enumerate((grad_left, grad_right)):
         across = cdiv(width + 2 * (1 + shear * abs(step)), tile["BW"])
         sizes = depth, height, width, start, step, shear, across
-        _collect_taps(batch * height * across, taps, grad, *sizes, **tile)
+        # Left to itself, the assembler spills on sm_120 to fit one more program.
+        _collect_taps(batch * height * across, taps, grad, *sizes, **tile, maxnreg=128)

@@ -204,7 +204,8 @@ def _convolve_back(
         sources, summed = (above, level, below), ()
         for tap in tl.static_range(9):
             summed += (d_taps[tap] + sources[tap // 3] * g[2 - tap % 3],)
-        d_taps = summed + (d_taps[9] + tl.where((y >= first) & (y < stop), g[1], 0.0),)
+        summed += (d_taps[9] + tl.where((y >= first) & (y < stop), g[1], 0.0),)
+        d_taps = summed
         above, level = level, below
     partial += strip.to(tl.int64) * (20 * C) + half * C + c
     for tap in tl.static_range(10):

@@ -1,7 +1,7 @@
 """Statistics of both views' attention maps, which are recomputed tile by tile and never stored.
 
-Queries are dense `[B, H, W, C]`, and everything per pixel is `[2, B, H, W]` in float32. For a pixel
-of this view and one of the other, `paid` is the attention from ours and `received` that from theirs.
+Queries are dense `[B, H, W, C]`, and everything per pixel is `[2, B, H, W]` in float32. Between a
+pixel of this view and one of the other, `paid` is our attention and `received` is theirs.
 """
 
 from typing import Any
@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stereo_accel.ops.attention.device import LOG2_E, find_tile
+from stereo_accel.ops.attention.tiles import score_precision
 from stereo_accel.ops.pointwise.device import load_tile, side, store_tile
 from stereo_accel.ops.runtime.launch import Kernel, Unaligned, cdiv, padded
-from stereo_accel.ops.runtime.precision import dot_precision
 
 
 def forward(
@@ -45,7 +45,7 @@ def _tiling(left: Tensor, scale: float) -> tuple[int, tuple, dict[str, Any]]:
     batch, height, width, channels = left.shape
     # Exponentials bound these kernels, not products: small tiles waste least on a 90-pixel crop.
     block = 32 if padded(channels) * left.element_size() <= 256 else 16
-    options = {"C": channels, "PRECISION": dot_precision(left.dtype), "BLOCK": block}
+    options = {"C": channels, "PRECISION": score_precision(channels, left.dtype), "BLOCK": block}
     sizes = (height, width, batch * height * width, scale)
     programs = 2 * batch * height * cdiv(width, block)
     return programs, sizes, options | {"num_warps": 2 if channels <= 128 else 4, "num_stages": 1}

@@ -32,13 +32,13 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters.values()
         kinds = (int, tl.int64)
-        sizes = [
+        self.unspecialised = [
             p.name
             for p in parameters
             if any(p.annotation is kind for kind in kinds) or str(p.annotation) == "Unaligned"
         ]
         self.name = function.__name__
-        self.jit = triton.jit(function, do_not_specialize=sizes)
+        self.jit = triton.jit(function, do_not_specialize=self.unspecialised)
 
     def __call__(self, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
         if programs > 0:

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Soft-argmin of a cost at its own size: a softmax and its mean, over tiles of pixels by levels."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Soft-argmin of a trilinearly resized cost, which exists only in registers.
 
 Along each axis, output j samples the input at `(pace * j + origin) / unit`, in exact integers.
@@ -104,7 +105,7 @@ def resized_soft_argmin_forward(
     fy, fx = _fraction(y_offset, along_y), _fraction(x_offset, along_x)
     y0, y1 = _ends(y, height)
     x0, x1 = _ends(x, width)
-    area = height.to(tl.int64) * width
+    area = tl.cast(height, tl.int64) * width
     sample = inside // out_width // out_height * depth * area
     top, bottom = sample + y0.to(tl.int64) * width, sample + y1.to(tl.int64) * width
 
@@ -186,7 +187,7 @@ def resized_soft_argmin_backward(
     column, x_offset = _first_output(x, out_width, along_x)
     d0, d1 = _ends(d, depth)
     x0, x1 = _ends(x, width)
-    area = height.to(tl.int64) * width
+    area = tl.cast(height, tl.int64) * width
     low_plane, high_plane = (sample * depth + d0) * area, (sample * depth + d1) * area
 
     from_above = tl.zeros((LEVELS * COLUMNS,), tl.float32)

@@ -76,7 +76,7 @@ def backward(
     cross: bool,
     gradients: Sequence[Tensor],
 ) -> None:
-    """Fill `gradients`: of `x`, then of the C x C, widening and narrowing layers with their biases."""
+    """Fill `gradients`: of `x`, of the two C x C layers, and of the MLP's parameters in a row."""
     d_x, d_layers, d_mlp = gradients
     channels, dtype = x.shape[3], average.dtype
     pixels, precision = x.numel() // channels, dot_precision(dtype)
@@ -93,7 +93,7 @@ def backward(
     )
 
     chunks = cdiv(weights.EXPANSION * channels, _chunk(channels))
-    block = 32 if dtype == torch.float32 else 64
+    block = 16 if dtype == torch.float32 else 64
     runs, run = split_pixels(pixels, block, chunks, x.device)
     partial = d_mlp.new_empty((runs, *d_mlp.shape))
     _mlp_gradients(

@@ -8,7 +8,6 @@ cache keeps anything for the next launch.
 """
 
 import argparse
-import os
 import re
 import weakref
 from collections import Counter
@@ -92,7 +91,7 @@ def _recording_launches(ledger: Ledger) -> Iterator[None]:
         mock.patch.object(launch, "_properties", lambda device: H100),
         mock.patch.object(backend, "device_obstacle", lambda device, dtype: None),
         mock.patch.object(backend, "_missing_compiler", lambda: None),
-        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
+        mock.patch.object(backend, "interpreting", lambda: False),
         sa.backend("kernel"),
     ):
         yield

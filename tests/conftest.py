@@ -7,9 +7,9 @@ from hypothesis import settings
 # Triton reads this when a kernel is defined, so it has to be set before any is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.support.interpreter import patch_the_language_once_per_function
+    from tests.support.interpreter import speed_up_the_interpreter
 
-    patch_the_language_once_per_function()
+    speed_up_the_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=8, database=None)
 settings.load_profile("seeded")

@@ -47,6 +47,7 @@ def test_rivals_compute_the_same(name):
         ("model-SLED-Net", (1, 33, 47)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_rivals_mask_pool_and_pad_as_we_do(name, shape):
     assert_rivals_agree(Setting(BY_NAME[name], Shape(*shape), "forward", "fp32", True))
 

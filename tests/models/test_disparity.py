@@ -169,7 +169,7 @@ def test_half_precision_errs_at_most_twice_as_much_as_plain_pytorch(kind, dtype)
 
 
 def peak_gib(name, shape, mode, dtype):
-    (case,) = (case for case in CASES if case.name == name)
+    (case,) = (case for case in CASES if (case.group, case.name) == ("model", name))
     if mode == "forward":
         kind = type(case.subject(shape))
         case = dataclasses.replace(case, subject=lambda shape: kind(384))

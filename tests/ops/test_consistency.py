@@ -3,7 +3,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage
 
 import stereo_accel as sa
 from stereo_accel.ops.match_statistics import match_statistics, op, reference
@@ -17,22 +16,13 @@ from tests.support.parity import (
     randn,
     relative_error,
 )
+from tests.support.published import cleaned
 
 BACKENDS = ["reference", "kernel"]
 
 
-def cleaned_by_scipy(valid):
-    def without_small(mask, size):
-        labels = ndimage.label(mask, np.ones((3, 3)))[0]
-        return mask & (np.bincount(labels.ravel())[labels] >= size)
-
-    occluded = ~without_small(~without_small(~valid, 20), 10)
-    y, x = np.mgrid[-3:4, -3:4]
-    return ~ndimage.binary_closing(np.pad(occluded, 6), x * x + y * y <= 9)[6:-6, 6:-6]
-
-
 def assert_cleaned_like_scipy(valid):
-    expected = np.stack([cleaned_by_scipy(sample) for sample in valid])
+    expected = np.stack([cleaned(sample) for sample in valid])
     for backend in BACKENDS:
         with sa.backend(backend), OperatorLog() as log:
             actual = valid_mask(torch.from_numpy(valid).float().to(DEVICE))

@@ -1,13 +1,17 @@
-"""Makes Triton's interpreter several times faster on kernels that are built from small functions."""
+"""Takes work that checks nothing out of Triton's interpreter."""
+
+from dataclasses import replace
 
 from triton.runtime import interpreter
 
 
-def patch_the_language_once_per_function():
-    """Each call of a `@triton.jit` function rescans all of `triton.language` for things to patch.
+def speed_up_the_interpreter():
+    # Every integer operation is repeated in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
-    A launch has patched what its kernel uses, so only a function's first call can find anything.
-    """
+    # Every call of a `@triton.jit` function scans `triton.language` for things to patch. A launch
+    # has patched what its kernel uses, so only a function's first call can find anything.
     first_call, seen = interpreter.InterpretedFunction.__call__, set()
 
     def call(function, *args, **kwargs):

@@ -1,0 +1,1 @@
+from tests.integration.subjects import subject  # noqa: F401

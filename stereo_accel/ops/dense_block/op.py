@@ -36,8 +36,8 @@ def dense_block(
     residual = stack[:, : x.shape[1]].copy_(x)
     for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
         growth, known = weight.shape[:2]
-        grown, ending = stack[:, known : known + growth], {"Norm": (bias.contiguous(),)}
-        march(grown, stack[:, :known], _filter(weight, x), SLOPE=negative_slope, **ending)
+        grown, norm = stack[:, known : known + growth], (bias.contiguous(),)
+        march(grown, stack[:, :known], _filter(weight, x), SLOPE=negative_slope, Norm=norm)
     pointwise(out, stack, weights[-1].to(x.dtype).flatten(1), biases[-1].contiguous(), residual)
     return out, stack
 
@@ -138,6 +138,8 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
     growths = [weight.shape[0] for weight in weights[:-1]]
     parts = zip(wide.split(growths), weights[:-1], strict=True)
     layers = [part[:, : weight.shape[1]] for part, weight in parts]
+    # Autograd would keep a 1x1 filter's channels-last strides, which DDP objects to.
+    fuse = torch.empty_like(weights[-1]).copy_(fuse)
     return grad_x, [*layers, fuse], [*biases.split(growths), fuse_bias], None
 
 

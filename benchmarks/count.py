@@ -30,7 +30,7 @@ from benchmarks.cases import CASES, modes
 from benchmarks.entry import Entry
 from stereo_accel.ops.runtime import backend, launch
 
-H100 = 232_448, 132  # the shared memory and the multiprocessors that tiles are chosen for
+H100_MULTIPROCESSORS = 132
 NO_LAUNCH = re.compile(r"(new_)?empty.*|_unsafe_view|detach_?|lift_fresh|unsafe_(split|chunk).*")
 WRITES_ONLY = re.compile(r"new_.*|.*_like")
 NATIVE = ("cost_volume", "cost_volume_backward")
@@ -88,7 +88,7 @@ def _recording_launches(ledger: Ledger) -> Iterator[None]:
 
     with (
         mock.patch.object(launch.Kernel, "__call__", record),
-        mock.patch.object(launch, "_properties", lambda device: H100),
+        mock.patch.object(launch, "HOST_MULTIPROCESSORS", H100_MULTIPROCESSORS),
         mock.patch.object(backend, "device_obstacle", lambda device, dtype: None),
         mock.patch.object(backend, "_missing_compiler", lambda: None),
         mock.patch.object(backend, "interpreting", lambda: False),

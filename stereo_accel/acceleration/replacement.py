@@ -1,6 +1,5 @@
 """How a layer's computation is replaced while the layer itself stays."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -43,9 +42,14 @@ class Replacement(nn.Module):
         return _new, type(self).__bases__, self.__getstate__()
 
 
-@functools.cache
+_MIXED: dict[tuple[type, type], type] = {}
+
+
 def mixed_class(replacement: type, original: type) -> type:
-    return type(original.__name__, (replacement, original), {"__module__": original.__module__})
+    bases = replacement, original
+    if bases not in _MIXED:
+        _MIXED[bases] = type(original.__name__, bases, {"__module__": original.__module__})
+    return _MIXED[bases]
 
 
 def _new(replacement: type, original: type) -> nn.Module:

@@ -62,7 +62,7 @@ class AdversarialLoss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         output = output.detach()
-        box = cutmix_box(*output.shape[-2:], output.device)
+        box = cutmix_box(output.shape[-2], output.shape[-1], output.device)
         mixed = torch.where(box, target, output)
         cells, pixels = self.discriminator(torch.cat([output, target, mixed]))
         (fake_cells, real_cells, _), (fake, real, of_mix) = cells.chunk(3), pixels.chunk(3)

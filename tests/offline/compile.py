@@ -49,7 +49,7 @@ def compiling_for(arch):
     triton.runtime.driver.set_active(AbsentDriver(arch))
     with (
         mock.patch.object(launch.Kernel, "__call__", compile_only),
-        mock.patch.object(launch, "_properties", lambda device: (SHARED_MEMORY[arch], 132)),
+        mock.patch.object(launch, "HOST_MULTIPROCESSORS", 132),
         mock.patch.object(backend, "device_obstacle", lambda device, dtype: None),
         sa.backend("kernel"),
     ):

@@ -1,5 +1,7 @@
 """Attention along image rows and inside patches. The scores are never stored."""
 
+from typing import Any
+
 from torch import Tensor
 
 from stereo_accel.ops.attention import op, reference
@@ -98,7 +100,7 @@ def channel_limit(*tensors: Tensor, heads: int = 1) -> str | None:
 def _checked(**tensors: Tensor) -> list[Tensor]:
     """Two tensors that give the scores, then the values: checked, and cast for autocast."""
     check_rank("BCHW", **tensors)
-    cast = list(zip(tensors, autocast(*tensors.values()), strict=True))
+    cast: list[Any] = list(zip(tensors, autocast(*tensors.values()), strict=True))
     check_alike(**dict(cast[:2]))
     check_alike(**dict(cast[2:]))
     check_alike(channels=False, **dict(cast[1:3]))

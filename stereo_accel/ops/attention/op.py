@@ -26,8 +26,8 @@ def attention(
 
     out, logsumexp = _attention_outputs(query, key, value, scale, patch, heads, band)
     forward(
-        Side(*_readable(query), out=_pixels(out), logsumexp=logsumexp),
-        Side(*_readable(key), *_readable(value)),
+        Side(_readable(query)[0], out=_pixels(out), logsumexp=logsumexp),
+        Side(_readable(key)[0], _readable(value)[0]),
         Pattern(scale, patch, heads, band),
     )
     return out, logsumexp
@@ -52,8 +52,8 @@ def attention_backward(
     d_query, d_key, d_value = map(_pixels, gradients)
     grad, pattern = _pixels(grad).contiguous(), Pattern(scale, patch, heads, band)
     delta = deltas(_pixels(out), grad, heads)
-    queries = Side(*_readable(query), None, grad, logsumexp, delta, d_query)
-    keys = Side(*_readable(key), *_readable(value), d_scored=d_key, d_value=d_value)
+    queries = Side(_readable(query)[0], None, grad, logsumexp, delta, d_query)
+    keys = Side(_readable(key)[0], _readable(value)[0], d_scored=d_key, d_value=d_value)
     backward(queries, keys, pattern)
     backward(keys, queries, pattern.mirrored())
     return gradients

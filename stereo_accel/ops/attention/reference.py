@@ -51,7 +51,8 @@ def patch_attention(
         )
 
     real = partition(torch.ones_like(value[:, :1]), 1).mT > 0 if ragged else None
-    out = _attend(*(partition(t, heads) for t in (query, key, value)), scale, real)
+    queries, keys, values = (partition(t, heads) for t in (query, key, value))
+    out = _attend(queries, keys, values, scale, real)
     out = out.reshape(batch, down, across, heads, patch, patch, channels // heads)
     out = out.permute(0, 1, 4, 2, 5, 3, 6).reshape(batch, down * patch, across * patch, channels)
     return F.pad(out, [-amount for amount in padding]).permute(0, 3, 1, 2)
@@ -84,5 +85,6 @@ def _attend(
         t = t if t.shape[-1] == channels else F.pad(t, (0, channels - t.shape[-1]))
         return t if t.stride(-1) == 1 else t.contiguous()
 
-    out = F.scaled_dot_product_attention(*map(widened, (query, key, value)), mask, scale=scale)
+    queries, keys, values = map(widened, (query, key, value))
+    out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
     return out[..., : value.shape[-1]]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def fold(Norm, eps, channel, live):
+def fold(Norm: "tl.tuple | None", eps: tl.tensor, channel: tl.tensor, live: tl.tensor) -> tl.tuple:
     """Scale and shift of `Norm`: None, `(bias,)`, or `(weight, bias, mean, variance)`."""
     scale = tl.full(channel.shape, 1.0, tl.float32)
     shift = tl.zeros(channel.shape, tl.float32)
@@ -21,7 +21,7 @@ def fold(Norm, eps, channel, live):
 
 
 @triton.jit
-def activate(tile, SLOPE: tl.constexpr):
+def activate(tile: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
     """LeakyReLU, which is ReLU at slope 0 and nothing at 1. NaN stays NaN, as in PyTorch."""
     if SLOPE == 0:
         tile = tl.where(tile < 0, 0.0, tile)
@@ -31,7 +31,15 @@ def activate(tile, SLOPE: tl.constexpr):
 
 
 @triton.jit
-def finish(tile, scale, shift, Add, at, live, SLOPE: tl.constexpr):
+def finish(
+    tile: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    Add: "tl.tensor | None",
+    at: tl.tensor,
+    live: tl.tensor,
+    SLOPE: tl.constexpr,
+) -> tl.tensor:
     tile = tile * scale + shift
     if Add is not None:
         tile += tl.load(Add + at, live, 0.0).to(tl.float32)

@@ -34,20 +34,24 @@ def _empty_partial_sums(coefficients: Tensor, tiles: int) -> Tensor:
 
 
 @triton.jit
-def _tile(view, tile, rows, ROWS: tl.constexpr):
+def _tile(view: tl.tensor, tile: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """A tile's rows, counted from the first view's start, and which of them exist."""
     row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return view * rows + row, row < rows
 
 
 @triton.jit
-def _channel_row(Table, index, C: tl.constexpr, CP: tl.constexpr):
+def _channel_row(
+    Table: tl.tensor, index: tl.tensor, C: tl.constexpr, CP: tl.constexpr
+) -> tl.tensor:
     channel = tl.arange(0, CP)[None, :]
     return tl.load(Table + index * C + channel, channel < C, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_sums(Partial, first, second, C: tl.constexpr, CP: tl.constexpr):
+def _store_sums(
+    Partial: tl.tensor, first: tl.tensor, second: tl.tensor, C: tl.constexpr, CP: tl.constexpr
+) -> None:
     channel = tl.arange(0, CP)
     Partial += tl.program_id(0) * 2 * C + channel
     tl.store(Partial, tl.sum(first, 0), channel < C)
@@ -56,8 +60,14 @@ def _store_sums(Partial, first, second, C: tl.constexpr, CP: tl.constexpr):
 
 @Kernel
 def _sum_moments(
-    Partial, X, rows: tl.int64, parts: int, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr
-):
+    Partial: tl.tensor,
+    X: tl.tensor,
+    rows: tl.int64,
+    parts: int,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     view, channel = tl.program_id(0) // parts, tl.arange(0, CP)[None, :]
     # Moments about the view's first pixel: about zero, a large mean would swamp the variance.
     pivot = _channel_row(X, view * rows, C, CP)
@@ -73,9 +83,20 @@ def _sum_moments(
 
 @Kernel
 def _finish_statistics(
-    Coefficients, Partial, Pivots, Norm, Batches, rows: tl.int64, parts: int, views: int,
-    momentum, eps, C: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
+    Coefficients: tl.tensor,
+    Partial: tl.tensor,
+    Pivots: tl.tensor,
+    Norm: tl.tuple,
+    Batches: tl.tensor,
+    rows: tl.int64,
+    parts: int,
+    views: int,
+    momentum: float,
+    eps: float,
+    C: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     live = channel < C
     weight = tl.load(Norm[0] + channel, live, 0.0).to(tl.float32)
@@ -132,9 +153,18 @@ def statistics(
 
 @Kernel
 def _apply_steps(
-    Out, Base, Raws, Coefficients, Bits, rows: tl.int64, tiles: int,
-    RELUS: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    Out: tl.tensor,
+    Base: "tl.tensor | None",
+    Raws: tl.tuple,
+    Coefficients: tl.tuple,
+    Bits: "tl.tensor | None",
+    rows: tl.int64,
+    tiles: int,
+    RELUS: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     view, channel = tl.program_id(0) // tiles, tl.arange(0, CP)[None, :]
     row, exists = _tile(view, tl.program_id(0) % tiles, rows, ROWS)
     at, live = row * C + channel, exists & (channel < C)
@@ -180,9 +210,16 @@ def apply_steps(
 
 @Kernel
 def _finish_rows(
-    X, rows: tl.int64, Norm, eps, Add,
-    SLOPE: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    X: tl.tensor,
+    rows: tl.int64,
+    Norm: "tl.tuple | None",
+    eps: float,
+    Add: "tl.tensor | None",
+    SLOPE: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     channel = tl.arange(0, CP)[None, :]
     row, exists = _tile(0, tl.program_id(0), rows, ROWS)
     at, live = row * C + channel, exists & (channel < C)
@@ -198,9 +235,18 @@ def finish_in_place(x: Tensor, epilogue: Epilogue) -> None:
 
 @triton.jit
 def _gradient_tile(
-    Grad, X, Coefficients, Bits, view, row, exists,
-    RELU: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    Grad: tl.tensor,
+    X: tl.tensor,
+    Coefficients: tl.tensor,
+    Bits: "tl.tensor | None",
+    view: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    RELU: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
     """The gradient behind the ReLU, and the standardised input."""
     channel = tl.arange(0, CP)[None, :]
     at, live = row * C + channel, exists & (channel < C)
@@ -221,9 +267,18 @@ def _gradient_tile(
 
 @Kernel
 def _sum_gradients(
-    Partial, Grad, X, Coefficients, Bits, rows: tl.int64, parts: int,
-    RELU: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    Partial: tl.tensor,
+    Grad: tl.tensor,
+    X: tl.tensor,
+    Coefficients: tl.tensor,
+    Bits: "tl.tensor | None",
+    rows: tl.int64,
+    parts: int,
+    RELU: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     view = tl.program_id(0) // parts
     total, products = tl.zeros((ROWS, CP), tl.float32), tl.zeros((ROWS, CP), tl.float32)
     for tile in range(tl.program_id(0) % parts, tl.cdiv(rows, ROWS).to(tl.int32), parts):
@@ -238,9 +293,20 @@ def _sum_gradients(
 
 @Kernel
 def _input_gradient(
-    GradX, GradAdd, Sums, Grad, X, Coefficients, Bits, rows: tl.int64, tiles: int,
-    RELU: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    GradX: tl.tensor,
+    GradAdd: "tl.tensor | None",
+    Sums: tl.tensor,
+    Grad: tl.tensor,
+    X: tl.tensor,
+    Coefficients: tl.tensor,
+    Bits: "tl.tensor | None",
+    rows: tl.int64,
+    tiles: int,
+    RELU: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     view, channel = tl.program_id(0) // tiles, tl.arange(0, CP)[None, :]
     row, exists = _tile(view, tl.program_id(0) % tiles, rows, ROWS)
     at, live = row * C + channel, exists & (channel < C)

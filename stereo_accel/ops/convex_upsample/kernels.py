@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Convex upsampling, over tiles of coarse pixels by the fine pixels within each."""
 
 import triton
@@ -11,7 +10,14 @@ TILE = 512
 
 
 @triton.jit
-def _tile(pixels, height, width, FACTOR: tl.constexpr, PIXELS: tl.constexpr, PARTS: tl.constexpr):
+def _tile(
+    pixels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    FACTOR: tl.constexpr,
+    PIXELS: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
     """Each coarse pixel's `(sample, y, x)`, each fine pixel's number in it, and which are real."""
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
     part = tl.arange(0, PARTS)[None, :]
@@ -21,7 +27,14 @@ def _tile(pixels, height, width, FACTOR: tl.constexpr, PIXELS: tl.constexpr, PAR
 
 
 @triton.jit
-def _logits(place, part, height, width, FACTOR: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+def _logits(
+    place: tl.tuple,
+    part: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    FACTOR: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+) -> tl.tuple:
     """Where the first neighbour's logits are, and the stride to the next neighbour's."""
     sample, y, x = place
     COUNT: tl.constexpr = FACTOR * FACTOR
@@ -34,9 +47,11 @@ def _logits(place, part, height, width, FACTOR: tl.constexpr, CHANNELS_LAST: tl.
 
 
 @triton.jit
-def _softmax(Logits, stride, live):
-    """The nine neighbours' shares, as a tuple."""
-    logits, weights, shares = (), (), ()
+def _softmax(Logits: tl.tensor, stride: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """The nine neighbours' shares."""
+    logits: tl.tuple = ()
+    weights: tl.tuple = ()
+    shares: tl.tuple = ()
     for tap in tl.static_range(9):
         logits += (tl.load(Logits + tap * stride, live, 0.0).to(tl.float32),)
     peak = logits[0]
@@ -52,14 +67,28 @@ def _softmax(Logits, stride, live):
 
 
 @triton.jit
-def _neighbour(Disparity, plane, place, height, width, TAP: tl.constexpr):
+def _neighbour(
+    Disparity: tl.tensor,
+    plane: tl.tensor,
+    place: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    TAP: tl.constexpr,
+) -> tl.tensor:
     y, x = place[1] + (TAP // 3 - 1), place[2] + (TAP % 3 - 1)
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     return tl.load(Disparity + (plane * height + y) * width + x, inside, 0.0)
 
 
 @triton.jit
-def _mix(Disparity, shares, plane, place, height, width):
+def _mix(
+    Disparity: tl.tensor,
+    shares: tl.tuple,
+    plane: tl.tensor,
+    place: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
     mean = tl.zeros_like(shares[0])
     for tap in tl.static_range(9):
         mean += shares[tap] * _neighbour(Disparity, plane, place, height, width, tap)
@@ -67,16 +96,23 @@ def _mix(Disparity, shares, plane, place, height, width):
 
 
 @triton.jit
-def _fine(plane, place, part, height, width, FACTOR: tl.constexpr):
+def _fine(
+    plane: tl.tensor,
+    place: tl.tuple,
+    part: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    FACTOR: tl.constexpr,
+) -> tl.tensor:
     row = (plane * height + place[1]) * FACTOR + part // FACTOR
     return (row * width + place[2]) * FACTOR + part % FACTOR
 
 
 @Kernel
 def convex_upsample_forward(
-    Disparity,
-    Weights,
-    Fine,
+    Disparity: tl.tensor,
+    Weights: tl.tensor,
+    Fine: tl.tensor,
     pixels: tl.int64,
     height: int,
     width: int,
@@ -85,7 +121,7 @@ def convex_upsample_forward(
     CHANNELS_LAST: tl.constexpr,
     PIXELS: tl.constexpr,
     PARTS: tl.constexpr,
-):
+) -> None:
     place, part, live = _tile(pixels, height, width, FACTOR, PIXELS, PARTS)
     at, stride = _logits(place, part, height, width, FACTOR, CHANNELS_LAST)
     shares = _softmax(Weights + at, stride, live)
@@ -97,11 +133,11 @@ def convex_upsample_forward(
 
 @Kernel
 def convex_upsample_backward(
-    Disparity,
-    Weights,
-    Upstream,
-    NeighbourGradients,
-    WeightGradient,
+    Disparity: tl.tensor,
+    Weights: tl.tensor,
+    Upstream: tl.tensor,
+    NeighbourGradients: tl.tensor,
+    WeightGradient: tl.tensor,
     pixels: tl.int64,
     height: int,
     width: int,
@@ -110,13 +146,15 @@ def convex_upsample_backward(
     CHANNELS_LAST: tl.constexpr,
     PIXELS: tl.constexpr,
     PARTS: tl.constexpr,
-):
+) -> None:
     """`NeighbourGradients`, `[B, C, 9, H, W]`, is what each coarse pixel owes each neighbour."""
     place, part, live = _tile(pixels, height, width, FACTOR, PIXELS, PARTS)
     at, stride = _logits(place, part, height, width, FACTOR, CHANNELS_LAST)
     shares = _softmax(Weights + at, stride, live)
     real = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None] < pixels
-    planes, upstreams, means = (), (), ()
+    planes: tl.tuple = ()
+    upstreams: tl.tuple = ()
+    means: tl.tuple = ()
     for channel in tl.static_range(CHANNELS):
         planes += (place[0] * CHANNELS + channel,)
         fine = _fine(planes[channel], place, part, height, width, FACTOR)

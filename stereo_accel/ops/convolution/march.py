@@ -52,7 +52,15 @@ def march_length(positions: int, tiles: int, longest: int, device: torch.device)
 
 
 @triton.jit
-def store_gated(Out, tile, Gate, at, gate_at, live, GATE_SLOPE: tl.constexpr):
+def store_gated(
+    Out: tl.tensor,
+    tile: tl.tensor,
+    Gate: "tl.tensor | None",
+    at: tl.tensor,
+    gate_at: tl.tensor,
+    live: tl.tensor,
+    GATE_SLOPE: tl.constexpr,
+) -> None:
     """Store `tile`; with `Gate`, LeakyReLU's output, as a gradient that passes back through it."""
     if Gate is not None:
         tile = tl.where(tl.load(Gate + gate_at, live, 0.0) > 0, tile, tile * GATE_SLOPE)
@@ -61,12 +69,34 @@ def store_gated(Out, tile, Gate, at, gate_at, live, GATE_SLOPE: tl.constexpr):
 
 @Kernel
 def _march(
-    Out, X, Weight, Gate, Norm, eps, Add, depth: int, height: int, width: int, length: int,
-    marches: int, IN: tl.constexpr, OUT: tl.constexpr, X_STRIDE: tl.constexpr,
-    OUT_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, TAPS: tl.constexpr,
-    DILATION: tl.constexpr, FLIP: tl.constexpr, SLOPE: tl.constexpr, GATE_SLOPE: tl.constexpr,
-    BH: tl.constexpr, BW: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    Out: tl.tensor,
+    X: tl.tensor,
+    Weight: tl.tensor,
+    Gate: "tl.tensor | None",
+    Norm: "tl.tuple | None",
+    eps: float,
+    Add: "tl.tensor | None",
+    depth: int,
+    height: int,
+    width: int,
+    length: int,
+    marches: int,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    FLIP: tl.constexpr,
+    SLOPE: tl.constexpr,
+    GATE_SLOPE: tl.constexpr,
+    BH: tl.constexpr,
+    BW: tl.constexpr,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     """`Weight` is `[OUT, 3, TAPS, IN]`, with the 3 or 9 taps across the march's direction."""
     CHUNKS: tl.constexpr = (IN + BK - 1) // BK
     BLOCKS: tl.constexpr = (OUT + BN - 1) // BN
@@ -83,7 +113,7 @@ def _march(
     channel = block * BN + tl.arange(0, BN)[None, :]
     x, y = left + pixel % BW, top + pixel // BW
     near = pixel // BW * width + pixel % BW  # from the tile's corner, so 32 bits are enough
-    plane = height.to(tl.int64) * width
+    plane = tl.cast(height, tl.int64) * width
     corner = image.to(tl.int64) * depth * plane + top.to(tl.int64) * width + left
     scale, shift = fold(Norm, eps, channel, channel < OUT)
 

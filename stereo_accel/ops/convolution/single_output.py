@@ -19,9 +19,19 @@ _BACKWARD_PIXELS = 64
 
 @Kernel
 def _single_output(
-    Out, X, Weight, depth: int, height: int, width: int, length: int, marches: int,
-    C: tl.constexpr, CP: tl.constexpr, SIDE: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    Out: tl.tensor,
+    X: tl.tensor,
+    Weight: tl.tensor,
+    depth: int,
+    height: int,
+    width: int,
+    length: int,
+    marches: int,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    SIDE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     index, across, down = tl.program_id(0), tl.cdiv(width, SIDE - 2), tl.cdiv(height, SIDE - 2)
     left, index = index % across * (SIDE - 2), index // across
     top, index = index % down * (SIDE - 2), index // down
@@ -32,7 +42,7 @@ def _single_output(
     x, y = left + column - 1, top + row - 1
     exists = (x >= 0) & (x < width) & (y >= 0) & (y < height)
     owned = exists & (column > 0) & (column < SIDE - 1) & (row > 0) & (row < SIDE - 1)
-    plane = height.to(tl.int64) * width
+    plane = tl.cast(height, tl.int64) * width
     at = image.to(tl.int64) * depth * plane + y.to(tl.int64) * width + x
 
     Taps, used = Weight + tap * C + channel[:, None], (tap < 9) & (channel[:, None] < C)
@@ -67,9 +77,20 @@ def forward(out: Tensor, x: Tensor, weight: Tensor) -> None:
 
 @Kernel
 def _single_output_backward(
-    GradX, Partial, Grad, X, Weight, tiles: int, depth: int, height: int, width: int,
-    C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    GradX: tl.tensor,
+    Partial: tl.tensor,
+    Grad: tl.tensor,
+    X: tl.tensor,
+    Weight: tl.tensor,
+    tiles: int,
+    depth: int,
+    height: int,
+    width: int,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    PIXELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
     """Both gradients are products with one `[pixels, taps]` tile of the output's gradient."""
     channel, taps = tl.arange(0, CP)[None, :], tl.arange(0, 32)
     weight_at, used = taps[:, None] * C + channel, (taps[:, None] < 27) & (channel < C)

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """The correlation lookup: every level in one launch, over tiles of pixels by taps."""
 
 import triton
@@ -11,7 +10,14 @@ TILE = 512
 
 
 @triton.jit
-def _place(x, pixel, width, LEVEL: tl.constexpr, RADIUS: tl.constexpr, TAPS: tl.constexpr):
+def _place(
+    x: tl.tensor,
+    pixel: tl.tensor,
+    width: tl.tensor,
+    LEVEL: tl.constexpr,
+    RADIUS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
     """Each tap's offset in its level and column in its row, and each pixel's fraction."""
     position = x * (1.0 / (1 << LEVEL))
     lowest, highest = -RADIUS - 2.0, width + RADIUS + 1.0
@@ -23,14 +29,22 @@ def _place(x, pixel, width, LEVEL: tl.constexpr, RADIUS: tl.constexpr, TAPS: tl.
 
 
 @triton.jit
-def _pair(Level, at, column, width, live):
+def _pair(
+    Level: tl.tensor, at: tl.tensor, column: tl.tensor, width: tl.tensor, live: tl.tensor
+) -> tl.tuple:
     before = tl.load(Level + at, live & (column >= 0) & (column < width), 0.0)
     after = tl.load(Level + at + 1, live & (column >= -1) & (column < width - 1), 0.0)
     return before.to(tl.float32), after.to(tl.float32)
 
 
 @triton.jit
-def _tile(pixels, area, CHANNELS: tl.constexpr, PIXELS: tl.constexpr, TAPS: tl.constexpr):
+def _tile(
+    pixels: tl.tensor,
+    area: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
     """This program's pixels and taps, and where their first level's samples are."""
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
     tap = tl.arange(0, TAPS)[None, :]
@@ -39,9 +53,9 @@ def _tile(pixels, area, CHANNELS: tl.constexpr, PIXELS: tl.constexpr, TAPS: tl.c
 
 @Kernel
 def correlation_lookup_forward(
-    X,
-    Pyramid,
-    Samples,
+    X: tl.tensor,
+    Pyramid: tl.tuple,
+    Samples: tl.tensor,
     pixels: tl.int64,
     area: tl.int64,
     width: int,
@@ -49,7 +63,7 @@ def correlation_lookup_forward(
     RADIUS: tl.constexpr,
     PIXELS: tl.constexpr,
     TAPS: tl.constexpr,
-):
+) -> None:
     SPAN: tl.constexpr = 2 * RADIUS + 1
     pixel, tap, sample = _tile(pixels, area, LEVELS * SPAN, PIXELS, TAPS)
     x, live = tl.load(X + pixel, pixel < pixels, 0.0), (pixel < pixels) & (tap < SPAN)
@@ -61,11 +75,11 @@ def correlation_lookup_forward(
 
 @Kernel
 def correlation_lookup_backward(
-    X,
-    Pyramid,
-    Upstream,
-    XGradient,
-    PyramidGradient,
+    X: tl.tensor,
+    Pyramid: tl.tuple,
+    Upstream: tl.tensor,
+    XGradient: tl.tensor,
+    PyramidGradient: tl.tuple,
     pixels: tl.int64,
     area: tl.int64,
     width: int,
@@ -73,7 +87,7 @@ def correlation_lookup_backward(
     RADIUS: tl.constexpr,
     PIXELS: tl.constexpr,
     TAPS: tl.constexpr,
-):
+) -> None:
     """A pixel owns its row of each level, so it stores into the zeroed gradient without atomics."""
     SPAN: tl.constexpr = 2 * RADIUS + 1
     pixel, tap, sample = _tile(pixels, area, LEVELS * SPAN, PIXELS, TAPS)

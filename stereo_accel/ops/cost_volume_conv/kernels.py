@@ -20,12 +20,21 @@ _LEVELS = 8  # that one program writes
 
 
 @triton.jit
-def _within(index, size):
+def _within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (index >= 0) & (index < size)
 
 
 @triton.jit
-def _load_tap(Taps, line, x, tap, live, width, C: tl.constexpr, CP: tl.constexpr):
+def _load_tap(
+    Taps: tl.tensor,
+    line: tl.tensor,
+    x: tl.tensor,
+    tap: tl.tensor,
+    live: tl.tensor,
+    width: tl.tensor,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+) -> tl.tensor:
     channel = tl.arange(0, CP)[None, :]
     at = ((line * width + x) * 9 + tap) * C + channel
     return tl.load(Taps + at, live & (channel < C), 0.0).to(tl.float32)
@@ -33,8 +42,15 @@ def _load_tap(Taps, line, x, tap, live, width, C: tl.constexpr, CP: tl.constexpr
 
 @Kernel
 def _sum_taps(
-    Sums, Left, Right, width: int, step: int, C: tl.constexpr, CP: tl.constexpr, BW: tl.constexpr
-):
+    Sums: tl.tensor,
+    Left: tl.tensor,
+    Right: tl.tensor,
+    width: int,
+    step: int,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    BW: tl.constexpr,
+) -> None:
     """`Sums` is `[lines, W, 2, C]`: each view's nine taps, aligned and added."""
     line = (tl.program_id(0) // tl.cdiv(width, BW)).to(tl.int64)
     x = tl.program_id(0) % tl.cdiv(width, BW) * BW + tl.arange(0, BW)[:, None]
@@ -52,10 +68,24 @@ def _sum_taps(
 
 @Kernel
 def _expand_taps(
-    Out, Left, Right, Sums, depth: int, height: int, width: int, start: int, step: int,
-    Norm, eps, Add, SLOPE: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, BW: tl.constexpr,
+    Out: tl.tensor,
+    Left: tl.tensor,
+    Right: tl.tensor,
+    Sums: tl.tensor,
+    depth: int,
+    height: int,
+    width: int,
+    start: int,
+    step: int,
+    Norm: "tl.tuple | None",
+    eps: float,
+    Add: "tl.tensor | None",
+    SLOPE: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    BW: tl.constexpr,
     LEVELS: tl.constexpr,
-):  # fmt: skip
+) -> None:
     index = tl.program_id(0)
     corner, index = index % tl.cdiv(width, BW) * BW, index // tl.cdiv(width, BW)
     first, line = index % tl.cdiv(depth, LEVELS) * LEVELS, index // tl.cdiv(depth, LEVELS)
@@ -108,7 +138,14 @@ def expand(
 
 
 @triton.jit
-def _add_level(totals, grad, x, source, level_exists, width):
+def _add_level(
+    totals: tl.tuple,
+    grad: tl.tensor,
+    x: tl.tensor,
+    source: tl.tensor,
+    level_exists: tl.tensor,
+    width: tl.tensor,
+) -> tl.tuple:
     """Add `grad` to the three column taps of one disparity tap, whose middle reads `source`."""
     west = level_exists & _within(x - 1, width) & _within(source - 1, width)
     middle = level_exists & _within(source, width)
@@ -121,7 +158,15 @@ def _add_level(totals, grad, x, source, level_exists, width):
 
 
 @triton.jit
-def _store_level(Taps, totals, line, x, width, C: tl.constexpr, CP: tl.constexpr):
+def _store_level(
+    Taps: tl.tensor,
+    totals: tl.tuple,
+    line: tl.tensor,
+    x: tl.tensor,
+    width: tl.tensor,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+) -> None:
     channel = tl.arange(0, CP)[None, :]
     for tap in tl.static_range(3):
         at = ((line * width + x + tap - 1) * 9 + tap) * C + channel
@@ -130,9 +175,19 @@ def _store_level(Taps, totals, line, x, width, C: tl.constexpr, CP: tl.constexpr
 
 @Kernel
 def _collect_taps(
-    Taps, Grad, depth: int, height: int, width: int, start: int, step: int, shear: int, across: int,
-    C: tl.constexpr, CP: tl.constexpr, BW: tl.constexpr,
-):  # fmt: skip
+    Taps: tl.tensor,
+    Grad: tl.tensor,
+    depth: int,
+    height: int,
+    width: int,
+    start: int,
+    step: int,
+    shear: int,
+    across: int,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    BW: tl.constexpr,
+) -> None:
     """Sum the gradient along disparity: straight for the left view (`shear` 0), or following one
     column of the right view (`shear` 1). One load then serves all nine taps."""
     line = tl.program_id(0) // across

@@ -13,12 +13,27 @@ from stereo_accel.ops.runtime.precision import dot_precision
 
 @Kernel
 def _pointwise(
-    Out, X, Weight, Bias, Add, Gate, pixels: tl.int64, IN: tl.constexpr, OUT: tl.constexpr,
-    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, ADD_STRIDE: tl.constexpr,
-    GATE_STRIDE: tl.constexpr, GATE_SLOPE: tl.constexpr, WEIGHT_OUT_STRIDE: tl.constexpr,
-    WEIGHT_IN_STRIDE: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr,
+    Out: tl.tensor,
+    X: tl.tensor,
+    Weight: tl.tensor,
+    Bias: "tl.tuple | None",
+    Add: "tl.tensor | None",
+    Gate: "tl.tensor | None",
+    pixels: tl.int64,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ADD_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    GATE_SLOPE: tl.constexpr,
+    WEIGHT_OUT_STRIDE: tl.constexpr,
+    WEIGHT_IN_STRIDE: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+) -> None:
     BLOCKS: tl.constexpr = (OUT + BN - 1) // BN
     pixel = (tl.program_id(0) // BLOCKS).to(tl.int64) * BM + tl.arange(0, BM)[:, None]
     channel = tl.program_id(0) % BLOCKS * BN + tl.arange(0, BN)[None, :]

@@ -201,7 +201,8 @@ def _convolve_back(
         # The source is zero outside the strip, so each of its pixels counts in one program.
         at = (row + width + x, (x < width) & (y + 1 < stop))
         below = load_columns(source, at, c, C, STRIDE).to(tl.float32)
-        sources, summed = (above, level, below), ()
+        sources = (above, level, below)
+        summed: tl.tuple = ()
         for tap in tl.static_range(9):
             summed += (d_taps[tap] + sources[tap // 3] * g[2 - tap % 3],)
         summed += (d_taps[9] + tl.where((y >= first) & (y < stop), g[1], 0.0),)

@@ -27,14 +27,14 @@ def _tiling(out: Tensor, elements: int = 1024) -> tuple[int, int, dict[str, Any]
 
 
 @triton.jit
-def _tile(pixels, C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr):
+def _tile(pixels: tl.tensor, C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr) -> tl.tuple:
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
     channel = tl.arange(0, CP)[None, :]
     return pixel, channel, (pixel < pixels) & (channel < C)
 
 
 @triton.jit
-def _position(pixel, depth, height, width):
+def _position(pixel: tl.tensor, depth: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     line = pixel // width
     plane = line // height
     image = plane // depth
@@ -44,10 +44,20 @@ def _position(pixel, depth, height, width):
 
 @Kernel
 def _average_pool(
-    Out, X, pixels: tl.int64, depth: int, height: int, width: int,
-    out_depth: int, out_height: int, out_width: int,
-    WINDOW: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr,
-):  # fmt: skip
+    Out: tl.tensor,
+    X: tl.tensor,
+    pixels: tl.int64,
+    depth: int,
+    height: int,
+    width: int,
+    out_depth: int,
+    out_height: int,
+    out_width: int,
+    WINDOW: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
     pixel, channel, live = _tile(pixels, C, CP, PIXELS)
     image, d, y, x = _position(pixel, out_depth, out_height, out_width)
     corner = ((image * depth + d * WINDOW) * height + y * WINDOW) * width + x * WINDOW
@@ -56,7 +66,7 @@ def _average_pool(
     wide = tl.minimum(width, WINDOW)
     total = tl.zeros((PIXELS, CP), tl.float32)
     for line in range(deep * tall):
-        start = corner + (line // tall * height.to(tl.int64) + line % tall) * width
+        start = corner + (line // tall * tl.cast(height, tl.int64) + line % tall) * width
         for run in range(0, wide, RUN):
             for step in tl.static_range(RUN):
                 at = (start + run + step) * C + channel
@@ -71,10 +81,20 @@ def average_pool(out: Tensor, x: Tensor, window: int) -> None:
 
 @Kernel
 def _average_pool_backward(
-    GradX, Grad, pixels: tl.int64, depth: int, height: int, width: int,
-    out_depth: int, out_height: int, out_width: int,
-    WINDOW: tl.constexpr, C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr,
-):  # fmt: skip
+    GradX: tl.tensor,
+    Grad: tl.tensor,
+    pixels: tl.int64,
+    depth: int,
+    height: int,
+    width: int,
+    out_depth: int,
+    out_height: int,
+    out_width: int,
+    WINDOW: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
     pixel, channel, live = _tile(pixels, C, CP, PIXELS)
     image, d, y, x = _position(pixel, depth, height, width)
     d, y, x = d // WINDOW, y // WINDOW, x // WINDOW
@@ -97,13 +117,13 @@ def _source_step(source: int, target: int, align_corners: bool) -> float:
 
 
 @triton.jit
-def _source(index, step, centre, size):
+def _source(index: tl.tensor, step: tl.tensor, centre: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Where resized pixel `index` samples. `centre` is 0 with aligned corners, otherwise 0.5."""
     return tl.minimum(tl.maximum((index + centre) * step - centre, 0.0), size - 1.0)
 
 
 @triton.jit
-def _neighbour(position, size, UPPER: tl.constexpr):
+def _neighbour(position: tl.tensor, size: tl.tensor, UPPER: tl.constexpr) -> tl.tuple:
     """The lower or upper of the two pixels around `position`, and its weight."""
     index = position.to(tl.int32)
     weight = position - index
@@ -116,11 +136,28 @@ def _neighbour(position, size, UPPER: tl.constexpr):
 
 @Kernel
 def _resize(
-    Out, X, pixels: tl.int64, depth: int, height: int, width: int,
-    out_depth: int, out_height: int, out_width: int, step_d, step_y, step_x, centre, Norm, eps, Add,
-    PLANES: tl.constexpr, SLOPE: tl.constexpr, C: tl.constexpr, CP: tl.constexpr,
+    Out: tl.tensor,
+    X: tl.tensor,
+    pixels: tl.int64,
+    depth: int,
+    height: int,
+    width: int,
+    out_depth: int,
+    out_height: int,
+    out_width: int,
+    step_d: float,
+    step_y: float,
+    step_x: float,
+    centre: float,
+    Norm: "tl.tuple | None",
+    eps: float,
+    Add: "tl.tensor | None",
+    PLANES: tl.constexpr,
+    SLOPE: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
     PIXELS: tl.constexpr,
-):  # fmt: skip
+) -> None:
     pixel, channel, live = _tile(pixels, C, CP, PIXELS)
     image, d, y, x = _position(pixel, out_depth, out_height, out_width)
     total = tl.zeros((PIXELS, CP), tl.float32)
@@ -151,9 +188,20 @@ def resize(out: Tensor, x: Tensor, align_corners: bool, epilogue: Epilogue | Non
 
 @Kernel
 def _resize_axis_backward(
-    GradX, Grad, pixels: tl.int64, size: int, out_size: int, inner: int, span: int,
-    step, inverse_step, centre, C: tl.constexpr, CP: tl.constexpr, PIXELS: tl.constexpr,
-):  # fmt: skip
+    GradX: tl.tensor,
+    Grad: tl.tensor,
+    pixels: tl.int64,
+    size: int,
+    out_size: int,
+    inner: int,
+    span: int,
+    step: float,
+    inverse_step: float,
+    centre: float,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
     """`[outer, out_size, inner, C]` to `[outer, size, inner, C]`."""
     pixel, channel, live = _tile(pixels, C, CP, PIXELS)
     outer, _, index, rest = _position(pixel, 1, size, inner)

@@ -1,6 +1,7 @@
 """Average pooling and linear resizing in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from stereo_accel.ops.runtime.backend import exporting
 from stereo_accel.ops.runtime.precision import at_least_float32
 
 
-def pooled_size(size: Sequence[int], window: int) -> list[int]:
+def pooled_size(size: Sequence[int], window: int) -> list[Any]:
     return [torch.sym_max(side // window, 1) for side in size]
 
 

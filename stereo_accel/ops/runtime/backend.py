@@ -18,6 +18,7 @@ Backend = Literal["auto", "kernel", "reference"]
 Obstacle = Callable[[torch.device, torch.dtype], str | None]
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INTERPRETER_DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.float16)
 
 # Process-wide rather than per thread: activation checkpointing recomputes on autograd's thread,
 # and must take the same path there as the forward pass did.
@@ -65,7 +66,7 @@ def device_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a Triton kernel cannot take such tensors, or None."""
     if interpreting() and dtype in KERNEL_DTYPES:
-        if dtype == torch.bfloat16:
+        if dtype not in INTERPRETER_DTYPES:
             return "Triton's interpreter computes bfloat16 wrongly"
         return _missing_triton()
     return device_obstacle(device, dtype) or _missing_triton() or _missing_compiler()

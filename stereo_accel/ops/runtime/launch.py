@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-# What a block may use on consumer cards (sm_86, 89 and 120), the least of those that we support.
-SMALL_SHARED_MEMORY = 101_376
+# For the interpreter: few programs, so that they have to loop.
+HOST_MULTIPROCESSORS = 2
 
 
 class Unaligned:
@@ -40,27 +40,21 @@ class Kernel:
         self.name = function.__name__
         self.jit = triton.jit(function, do_not_specialize=self.unspecialised)
 
-    def __call__(self, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
+    def __call__(self, programs: int, /, *args: Any, **options: Any) -> None:
         if programs > 0:
-            with torch.cuda.device_of(first):
-                self.jit[(programs,)](first, *args, **options)
-
-
-@functools.cache
-def _properties(device: torch.device) -> tuple[int, int]:
-    if device.type != "cuda":
-        return SMALL_SHARED_MEMORY, 2  # the interpreter: few programs, so that they have to loop
-    properties = torch.cuda.get_device_properties(device)
-    return properties.shared_memory_per_block_optin, properties.multi_processor_count
-
-
-def shared_memory(device: torch.device) -> int:
-    """The bytes of shared memory that one program may use."""
-    return _properties(device)[0]
+            with torch.cuda.device_of(args[0]):
+                self.jit[(programs,)](*args, **options)
 
 
 def multiprocessors(device: torch.device) -> int:
-    return _properties(device)[1]
+    if device.type != "cuda":
+        return HOST_MULTIPROCESSORS
+    return _count_multiprocessors(device)
+
+
+@functools.cache
+def _count_multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def cdiv(size: int, block: int) -> int:

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """Soft-argmin of a cost at its own size: a softmax and its mean, over tiles of pixels by levels."""
 
 import triton
@@ -13,13 +12,15 @@ LOWEST = tl.constexpr(-3.4028234e38)
 
 
 @triton.jit
-def exp(x):
+def exp(x: tl.tensor) -> tl.tensor:
     """`tl.exp` without the three instructions that it spends on subnormal results."""
     return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
-def _tile(pixel, level, depth, area, LEVELS_LAST: tl.constexpr):
+def _tile(
+    pixel: tl.tensor, level: tl.tensor, depth: tl.tensor, area: tl.tensor, LEVELS_LAST: tl.constexpr
+) -> tl.tensor:
     if LEVELS_LAST:
         return pixel[:, None] * depth + level[None, :]
     else:
@@ -29,16 +30,16 @@ def _tile(pixel, level, depth, area, LEVELS_LAST: tl.constexpr):
 
 @Kernel
 def soft_argmin_forward(
-    Cost,
-    Mean,
-    Statistics,
+    Cost: tl.tensor,
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
     pixels: tl.int64,
     area: tl.int64,
     depth: int,
     LEVELS_LAST: tl.constexpr,
     PIXELS: tl.constexpr,
     LEVELS: tl.constexpr,
-):
+) -> None:
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)
     peak = tl.full((PIXELS,), LOWEST, tl.float32)
     mass, moment = tl.zeros_like(peak), tl.zeros_like(peak)
@@ -55,7 +56,15 @@ def soft_argmin_forward(
 
 
 @triton.jit
-def store_result(Mean, Statistics, pixel, pixels, peak, mass, moment):
+def store_result(
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
+    pixel: tl.tensor,
+    pixels: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    moment: tl.tensor,
+) -> None:
     """The peak and the mass stay apart: their log-sum-exp would lose digits to a large peak."""
     tl.store(Mean + pixel, moment / mass, pixel < pixels)
     tl.store(Statistics + pixel, peak, pixel < pixels)
@@ -63,7 +72,14 @@ def store_result(Mean, Statistics, pixel, pixels, peak, mass, moment):
 
 
 @triton.jit
-def load_result(Upstream, Mean, Statistics, pixel, pixels, live):
+def load_result(
+    Upstream: tl.tensor,
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
+    pixel: tl.tensor,
+    pixels: tl.tensor,
+    live: tl.tensor,
+) -> tl.tuple:
     """`(mean, peak, scale)`: level j's logit has gradient `scale (j - mean) exp(logit - peak)`."""
     scale = tl.load(Upstream + pixel, live, 0.0) * tl.load(Statistics + pixels + pixel, live, 0.0)
     return tl.load(Mean + pixel, live, 0.0), tl.load(Statistics + pixel, live, -LOWEST), scale
@@ -71,18 +87,18 @@ def load_result(Upstream, Mean, Statistics, pixel, pixels, live):
 
 @Kernel
 def soft_argmin_backward(
-    Cost,
-    Upstream,
-    Mean,
-    Statistics,
-    Gradient,
+    Cost: tl.tensor,
+    Upstream: tl.tensor,
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
+    Gradient: tl.tensor,
     pixels: tl.int64,
     area: tl.int64,
     depth: int,
     LEVELS_LAST: tl.constexpr,
     PIXELS: tl.constexpr,
     LEVELS: tl.constexpr,
-):
+) -> None:
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)
     mean, peak, scale = load_result(Upstream, Mean, Statistics, pixel, pixels, pixel < pixels)
     for first in range(0, depth, LEVELS):

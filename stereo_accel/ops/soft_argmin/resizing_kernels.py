@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """Soft-argmin of a trilinearly resized cost, which exists only in registers.
 
 Along each axis, output j samples the input at `(pace * j + origin) / unit`, in exact integers.
@@ -21,7 +20,7 @@ LEVELS, ROWS, COLUMNS = 8, 8, 32
 
 
 @triton.jit
-def _axis(inputs, outputs, ALIGNED: tl.constexpr):
+def _axis(inputs: tl.tensor, outputs: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
     """`(pace, origin, unit)`."""
     pace, origin, unit = 2 * inputs, inputs - outputs, 2 * outputs
     if ALIGNED:  # a single input is the same everywhere, and keeps the pace above zero
@@ -32,7 +31,7 @@ def _axis(inputs, outputs, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _cell(output, axis):
+def _cell(output: tl.tensor, axis: tl.tuple) -> tl.tuple:
     """The cell that holds `output`, and the output's offset in it, in 1 / unit."""
     pace, origin, unit = axis
     position = output.to(tl.int64) * pace + origin + unit
@@ -40,7 +39,7 @@ def _cell(output, axis):
 
 
 @triton.jit
-def _first_output(cell, outputs, axis):
+def _first_output(cell: tl.tensor, outputs: tl.tensor, axis: tl.tuple) -> tl.tuple:
     """The first output at or after the start of `cell`, and its offset from that start."""
     pace, origin, unit = axis
     start = cell.to(tl.int64) * unit - origin
@@ -49,23 +48,25 @@ def _first_output(cell, outputs, axis):
 
 
 @triton.jit
-def _fraction(offset, axis):
+def _fraction(offset: tl.tensor, axis: tl.tuple) -> tl.tensor:
     return offset.to(tl.float32) * (1.0 / axis[2])
 
 
 @triton.jit
-def _ends(cell, inputs):
+def _ends(cell: tl.tensor, inputs: tl.tensor) -> tl.tuple:
     return tl.minimum(tl.maximum(cell, 0), inputs - 1), tl.minimum(cell + 1, inputs - 1)
 
 
 @triton.jit
-def _lerp(a, b, fraction):
+def _lerp(a: tl.tensor, b: tl.tensor, fraction: tl.tensor) -> tl.tensor:
     """Explicitly fused, so that both passes round a logit alike."""
     return tl.fma(fraction, b - a, a)
 
 
 @triton.jit
-def _corners(Plane, top, bottom, x0, x1):
+def _corners(
+    Plane: tl.tensor, top: tl.tensor, bottom: tl.tensor, x0: tl.tensor, x1: tl.tensor
+) -> tl.tuple:
     """Top left, bottom left, top right and bottom right."""
     return (
         tl.load(Plane + top + x0).to(tl.float32),
@@ -76,15 +77,15 @@ def _corners(Plane, top, bottom, x0, x1):
 
 
 @triton.jit
-def _bilinear(corners, fy, fx):
+def _bilinear(corners: tl.tuple, fy: tl.tensor, fx: tl.tensor) -> tl.tensor:
     return _lerp(_lerp(corners[0], corners[1], fy), _lerp(corners[2], corners[3], fy), fx)
 
 
 @Kernel
 def resized_soft_argmin_forward(
-    Cost,
-    Mean,
-    Statistics,
+    Cost: tl.tensor,
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
     pixels: tl.int64,
     depth: int,
     height: int,
@@ -95,7 +96,7 @@ def resized_soft_argmin_forward(
     ALIGNED: tl.constexpr,
     STEPS: tl.constexpr,
     PIXELS: tl.constexpr,
-):
+) -> None:
     """Each output pixel walks up the levels' cells, which hold at most STEPS outputs each."""
     pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)
     inside = tl.minimum(pixel, pixels - 1)
@@ -141,18 +142,18 @@ def resized_soft_argmin_forward(
 
 
 @triton.jit
-def _share(fraction, cell, inputs):
+def _share(fraction: tl.tensor, cell: tl.tensor, inputs: tl.tensor) -> tl.tensor:
     """How much of a gradient goes to a cell's far end. An overhanging cell has one real end."""
     return tl.where(cell < 0, 1.0, tl.where(cell < inputs - 1, fraction, 0.0))
 
 
 @Kernel
 def resized_soft_argmin_backward(
-    Cost,
-    Upstream,
-    Mean,
-    Statistics,
-    Gradient,
+    Cost: tl.tensor,
+    Upstream: tl.tensor,
+    Mean: tl.tensor,
+    Statistics: tl.tensor,
+    Gradient: tl.tensor,
     pixels: tl.int64,
     depth: int,
     height: int,
@@ -165,7 +166,7 @@ def resized_soft_argmin_backward(
     LEVELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     """Each lane recomputes one cell's outputs and sums their gradients at the cell's corners.
 
     An input is the corner of eight cells. Those beside and behind it are in neighbouring lanes,
@@ -240,7 +241,14 @@ def resized_soft_argmin_backward(
 
 
 @triton.jit
-def _collect(s, s_d, s_x, s_dx, lane, COLUMNS: tl.constexpr):
+def _collect(
+    s: tl.tensor,
+    s_d: tl.tensor,
+    s_x: tl.tensor,
+    s_dx: tl.tensor,
+    lane: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
     """What each cell's near corner gets from the four cells around it in the (d, x) plane."""
     beside, behind = tl.maximum(lane - 1, 0), tl.maximum(lane - COLUMNS, 0)
     whole = s - s_x + tl.gather(s_x, beside, 0)

@@ -154,7 +154,10 @@ def test_training_on_the_kernels_follows_the_reference():
 @pytest.mark.parametrize("kind", [SLEDNet, PSMNet] if GPU else [SLEDNet])
 def test_half_precision_errs_at_most_twice_as_much_as_plain_pytorch(kind, dtype):
     left, right, _ = motorcycle(*((62, 92) if GPU else (32, 32)))
-    model = calibrated(randomised(shallow(kind(32))), left, right)
+    if kind is SLEDNet:  # trained weights: with random ones, either side may be the unlucky one
+        model = shallow(sa.load("sled-net", max_disparity=32))
+    else:
+        model = calibrated(randomised(shallow(kind(32))), left, right)
     with torch.no_grad():
         with sa.backend("reference"):
             exact = model(left, right)

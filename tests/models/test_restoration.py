@@ -12,7 +12,7 @@ from stereo_accel.models import NAFSSR, MarsSQE
 from tests.support import published
 from tests.support.curves import assert_trains_like_the_reference
 from tests.support.golden import golden_state_dict, golden_views, load_golden
-from tests.support.parity import DEVICE, GPU, randomised, relative_error
+from tests.support.parity import DEVICE, DTYPES, GPU, randomised, relative_error
 
 
 def views(*size, batch=1):
@@ -123,12 +123,15 @@ def test_marssqe_trains_alike_on_the_kernels():
 
 @pytest.mark.parametrize("name", ["nafssr-t-x4", "marssqe-s"])
 def test_bfloat16_scores_within_a_fiftieth_of_a_decibel_on_a_real_pair(name):
-    pair = np.stack(skimage.data.stereo_motorcycle()[:2])[:, 200:296, 200:456]
+    crop = np.s_[:, 200:232, 300:364] if "mars" in name else np.s_[:, 200:264, 300:492]
+    pair = np.stack(skimage.data.stereo_motorcycle()[:2])[np.s_[:] if GPU else crop]
+    pair = pair[:, :, : pair.shape[2] // 4 * 4]
     truth = torch.from_numpy(pair).permute(0, 3, 1, 2) / 255
     damaged = [degrade.jpeg(v, 30)[0] if "mars" in name else degrade.downscale(v, 4) for v in truth]
     model, scores = sa.load(name).to(DEVICE), []
     for half in (False, True):
-        with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16, enabled=half):
+        backend = sa.backend("kernel" if half and torch.bfloat16 in DTYPES else "reference")
+        with backend, torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16, enabled=half):
             out = torch.cat(model(*(view[None].to(DEVICE) for view in damaged)))
         assert out.dtype == torch.float32
         scores.append(-10 * F.mse_loss(out.cpu(), truth).log10().item())

@@ -1,6 +1,6 @@
 """Stand-ins for users' code: eager models with the published structure, names and signatures.
 
-They are written from the papers' mathematics in the obvious way, and share nothing with the library.
+They follow the papers' mathematics in the obvious way, and share nothing with the library.
 """
 
 import numpy as np

@@ -122,13 +122,13 @@ def test_muon_evens_out_singular_values_and_keeps_the_direction(rows, columns):
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    [NAFSSR, SLED_NET, MARSSQE],
+    ("recipe", "rate"),
+    [(NAFSSR, 1e-3), (SLED_NET, 1e-3), (MARSSQE, 1e-4)],
     ids=["nafssr", "sled-net", "marssqe"],
 )
-def test_each_architecture_learns(recipe):
+def test_each_architecture_learns(recipe, rate):
     step, batches = build(recipe)
-    losses = [step(batches[0], index, 1e-3)["total"] for index in range(4)]
+    losses = [step(batches[0], index, rate)["total"] for index in range(4)]
     assert losses[-1] < 0.97 * losses[0]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel.ops.attention import epipolar_attention, stereo_attention
-from stereo_accel.ops.match_statistics import match_statistics
+from stereo_accel.ops.match_statistics import attention_received, match_statistics
 from stereo_accel.ops.runtime.checks import check_alike, check_positive, check_views
 from stereo_accel.ops.runtime.layout import in_layout_of
 from stereo_accel.ops.valid_mask import valid_mask
@@ -89,8 +89,7 @@ def pam_projections(layers: Any, left: Tensor, right: Tensor) -> list[tuple[Tens
 
 def pam_mask(query: Tensor, key: Tensor) -> Tensor:
     """Which of the keys' pixels the queries attend to."""
-    received = match_statistics(query.detach(), key.detach(), 1.0).received[1]
-    return valid_mask(received)[:, None]
+    return valid_mask(attention_received(query, key, 1.0))[:, None]
 
 
 def pam(layers: Any, left: Tensor, right: Tensor, scored: list[tuple[Tensor, Tensor]]) -> Parallax:

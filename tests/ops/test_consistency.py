@@ -83,6 +83,7 @@ def test_the_reference_joins_its_chunks_of_rows(monkeypatch):
     whole = reference.match_statistics(left, right, 0.5, 0)
     monkeypatch.setattr(reference, "CHUNK_SCORES", 3 * 36)
     torch.testing.assert_close(reference.match_statistics(left, right, 0.5, 0), whole)
+    torch.testing.assert_close(reference.attention_received(left, right, 0.5), whole[0][1])
 
 
 def test_registration():

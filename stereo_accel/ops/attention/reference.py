@@ -8,9 +8,10 @@ from stereo_accel.ops.runtime.backend import exporting
 
 # A band's mask is built for this many queries at a time, so that it stays linear in the width.
 BAND_CHUNK = 512
-# SDPA's bfloat16 backward pass on the CPU takes 2 to 6 times as long as storing the scores. Up to
-# this many keys they are stored, which keeps memory linear in the image.
+# Where SDPA is slow on the CPU, scores are stored: for up to this many keys, which keeps memory
+# linear in the image, and about as many at a time as fit a cache.
 FEW_KEYS = 256
+CACHED_SCORES = 1 << 18
 
 
 def epipolar_attention(
@@ -73,9 +74,8 @@ def _attend_in_band(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
 ) -> Tensor:
-    slow_backward = query.is_cpu and query.dtype == torch.bfloat16 and query.requires_grad
-    if slow_backward and mask is None and key.shape[2] <= FEW_KEYS:
-        return (query * scale @ key.mT).softmax(-1) @ value
+    if mask is None and _sdpa_is_slow(query, key, value):
+        return _attend_by_scores(query, key, value, scale)
     # SDPA stores the scores unless all three have the same number of channels, innermost.
     channels = max(query.shape[-1], value.shape[-1])
     if query.is_cuda:
@@ -88,3 +88,19 @@ def _attend(
     queries, keys, values = map(widened, (query, key, value))
     out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
     return out[..., : value.shape[-1]]
+
+
+def _sdpa_is_slow(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """On the CPU it has to transpose channels-first rows, and its bfloat16 backward pass crawls."""
+    if not query.is_cpu or exporting() or torch.compiler.is_compiling() or key.shape[2] > FEW_KEYS:
+        return False
+    if any(tensor.requires_grad for tensor in (query, key, value)):
+        return query.dtype == torch.bfloat16
+    return query.stride(-1) != 1
+
+
+def _attend_by_scores(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    step = max(CACHED_SCORES // max(query.shape[2] * key.shape[2], 1), 1)
+    chunks = zip(*(t.mT.flatten(0, 1).split(step) for t in (query, key, value)), strict=True)
+    out = torch.cat([v @ (q.mT * scale @ k).softmax(-1).mT for q, k, v in chunks])
+    return out.unflatten(0, query.shape[:2]).mT

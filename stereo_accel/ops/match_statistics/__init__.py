@@ -36,3 +36,11 @@ def match_statistics(
         left, right = left.permute(0, 2, 3, 1), right.permute(0, 2, 3, 1)
         return MatchStatistics(*op.match_statistics(left, right, scale, reach)[0].unbind())
     return MatchStatistics(*reference.match_statistics(left, right, scale, reach))
+
+
+def attention_received(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """`match_statistics(query, key, scale).received[1]`, with no gradient. Cheaper on a CPU."""
+    query, key = autocast(query.detach(), key.detach())
+    if use_kernel("match_statistics", query, limit=channel_limit(query)):
+        return match_statistics(query, key, scale).received[1]
+    return reference.attention_received(query, key, scale)

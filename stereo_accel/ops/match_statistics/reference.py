@@ -18,11 +18,11 @@ def match_statistics(left: Tensor, right: Tensor, scale: float, reach: int) -> t
     left, right = (at_least_float32(t).permute(0, 2, 3, 1).flatten(0, 1) for t in (left, right))
     rows = batch * height
     has_row_below = torch.arange(rows, device=left.device) % height != height - 1
-    if exporting() or torch.compiler.is_compiling():  # a loop would pin the size
+    if _all_at_once(left):
         statistics = _of_rows(left, right, has_row_below, scale, reach)
     else:
-        step, chunks = max(1, CHUNK_SCORES // max(width, 1) ** 2), []
-        for first in range(0, max(rows, 1), step):
+        step, chunks = _rows_in_a_chunk(left), []
+        for first in range(0, rows, step):
             parts = (t[first : first + step + 1] for t in (left, right, has_row_below))
             chunk = checkpoint(
                 _of_rows, *parts, scale, reach, use_reentrant=False, preserve_rng_state=False
@@ -30,6 +30,27 @@ def match_statistics(left: Tensor, right: Tensor, scale: float, reach: int) -> t
             chunks.append(chunk[:, :, :step])
         statistics = torch.cat(chunks, 2)
     return statistics.reshape(4, 2, batch, height, width).unbind()
+
+
+def attention_received(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """The second view's received attention alone, `[B, H, W]`."""
+    queries, keys = (at_least_float32(t).permute(0, 2, 3, 1).flatten(0, 1) for t in (query, key))
+    chunks = [(queries, keys)]
+    if not _all_at_once(keys):
+        step = _rows_in_a_chunk(keys)
+        chunks = list(zip(queries.split(step), keys.split(step), strict=True))
+    with without_autocast(key):
+        sums = torch.cat([(q * scale @ k.mT).softmax(-1).sum(1) for q, k in chunks])
+    return sums.view(key.shape[0], *key.shape[2:])
+
+
+def _rows_in_a_chunk(rows: Tensor) -> int:
+    return max(1, CHUNK_SCORES // max(rows.shape[1], 1) ** 2)
+
+
+def _all_at_once(rows: Tensor) -> bool:
+    traced = exporting() or torch.compiler.is_compiling()  # a loop would pin the size
+    return traced or len(rows) <= _rows_in_a_chunk(rows)
 
 
 def _of_rows(

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    explanation = "also compile every width and dtype, interpret bfloat16, and install with pip"
+    explanation = "also compile every width, interpret bfloat16, use Inductor and install with pip"
     parser.addoption("--exhaustive", action="store_true", help=explanation)
 
 

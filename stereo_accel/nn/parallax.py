@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stereo_accel.ops.attention import epipolar_attention, stereo_attention
 from stereo_accel.ops.match_statistics import attention_received, match_statistics
+from stereo_accel.ops.pointwise import add_projection, as_image
 from stereo_accel.ops.runtime.checks import check_alike, check_positive, check_views
 from stereo_accel.ops.runtime.layout import in_layout_of
 from stereo_accel.ops.valid_mask import valid_mask
@@ -95,9 +96,10 @@ def pam_mask(query: Tensor, key: Tensor) -> Tensor:
 def pam(layers: Any, left: Tensor, right: Tensor, scored: list[tuple[Tensor, Tensor]]) -> Parallax:
     valid = pam_mask(*scored[1]).to(left.dtype)
     warped = epipolar_attention(*scored[0], layers.b3(right), scale=1.0)
-    # Joined channels last: a mask of one channel has no layout, and would lose the features'.
-    joined = torch.cat([part.movedim(1, -1) for part in (warped, left, valid)], -1).movedim(-1, 1)
-    return Parallax(in_layout_of(left, layers.fusion(joined)), None, valid, None)
+    fused, weights = layers.fusion.bias, layers.fusion.weight.split(left.shape[1], 1)
+    for part, weight in zip((warped, left, valid), weights, strict=True):
+        fused = add_projection(fused, part, weight)
+    return Parallax(in_layout_of(left, as_image(fused, left)), None, valid, None)
 
 
 def bipam_projections(layers: Any, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,14 +12,18 @@ import stereo_accel as sa
 from tests.integration.subjects import Call, assert_close
 from tests.support.parity import DEVICE, GPU, randomised, relative_error
 
-# Inductor adds a C++ compilation to each case on the CPU, and treats our operators as opaque.
-COMPILER = "inductor" if GPU else "aot_eager"
+# Inductor compiles the backward pass of PyTorch's own convolutions anew for each size.
+WITH_CONVOLUTIONS = ("cost_volume_conv", "ParallaxAttention")
 
 
-def test_one_full_graph_serves_every_size(subject):
+def test_one_full_graph_serves_every_size(subject, pytestconfig):
+    # On the CPU, Inductor adds a C++ compilation to each case.
+    compiler = "inductor" if GPU or pytestconfig.getoption("exhaustive") else "aot_eager"
+    recompiles = compiler == "inductor" and subject.name in WITH_CONVOLUTIONS
     torch.compiler.reset()
-    compiled = torch.compile(subject.module, fullgraph=True, dynamic=True, backend=COMPILER)
-    for size, stance in (((2, 4, 6), "default"), ((2, 2, 9), "fail_on_recompile")):
+    compiled = torch.compile(subject.module, fullgraph=True, dynamic=True, backend=compiler)
+    for size, first in (((2, 4, 6), True), ((2, 2, 9), False)):
+        stance = "default" if first or recompiles else "fail_on_recompile"
         inputs = subject.inputs(*size)
         with subject.kernels(), torch.compiler.set_stance(stance):
             actual = subject.results(inputs, compiled)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.ops.runtime.backend import exporting
+from stereo_accel.ops.runtime.backend import exporting, tracing
 
 # A band's mask is built for this many queries at a time, so that it stays linear in the width.
 BAND_CHUNK = 512
@@ -21,7 +21,7 @@ def epipolar_attention(
     if band is None:
         return _attend(query, key, value, scale).permute(0, 3, 1, 2)
     width = query.shape[2]
-    if exporting() or torch.compiler.is_compiling():  # a loop would pin the width
+    if tracing():
         return _attend_in_band(query, key, value, scale, band, 0).permute(0, 3, 1, 2)
     chunks = []
     for first in range(0, width, BAND_CHUNK):
@@ -92,7 +92,7 @@ def _attend(
 
 def _sdpa_is_slow(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """On the CPU it has to transpose channels-first rows, and its bfloat16 backward pass crawls."""
-    if not query.is_cpu or exporting() or torch.compiler.is_compiling() or key.shape[2] > FEW_KEYS:
+    if not query.is_cpu or tracing() or key.shape[2] > FEW_KEYS:
         return False
     if any(tensor.requires_grad for tensor in (query, key, value)):
         return query.dtype == torch.bfloat16

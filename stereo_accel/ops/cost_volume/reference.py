@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.ops.runtime.backend import exporting
+from stereo_accel.ops.runtime.backend import tracing
 from stereo_accel.ops.runtime.layout import empty_channels_last, in_layout_of, is_channels_last
 from stereo_accel.ops.runtime.precision import at_least_float32
 
@@ -13,7 +13,7 @@ def cost_volume(
     left: Tensor, right: Tensor, levels: range, kind: str, groups: int, mask_left: bool
 ) -> Tensor:
     recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    build = _stacked if recorded or exporting() or torch.compiler.is_compiling() else _filled
+    build = _stacked if recorded or tracing() else _filled
     return build(left, right, levels, kind, groups, mask_left or kind == "correlation")
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stereo_accel.ops.runtime.backend import exporting
+from stereo_accel.ops.runtime.backend import tracing
 from stereo_accel.ops.runtime.precision import at_least_float32, without_autocast
 
 # Rows are taken in chunks of about this many scores, and recomputed in the backward pass.
@@ -49,8 +49,7 @@ def _rows_in_a_chunk(rows: Tensor) -> int:
 
 
 def _all_at_once(rows: Tensor) -> bool:
-    traced = exporting() or torch.compiler.is_compiling()  # a loop would pin the size
-    return traced or len(rows) <= _rows_in_a_chunk(rows)
+    return tracing() or len(rows) <= _rows_in_a_chunk(rows)
 
 
 def _of_rows(

@@ -110,6 +110,11 @@ def exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def tracing() -> bool:
+    """Whether the call is being exported or compiled, where a Python loop would pin the sizes."""
+    return exporting() or torch.compiler.is_compiling()
+
+
 def _decide(
     selected: Backend,
     operator: str,

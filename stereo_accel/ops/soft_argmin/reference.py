@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stereo_accel.ops.runtime.backend import exporting
+from stereo_accel.ops.runtime.backend import tracing
 from stereo_accel.ops.runtime.layout import channels_last, is_channels_last
 from stereo_accel.ops.runtime.precision import at_least_float32, without_autocast
 
@@ -28,7 +28,7 @@ def soft_argmin(cost: Tensor, size: Sequence[int] | None, align_corners: bool) -
         depth, height, width = size
         rows = _resize(channels_last(cost), (height, cost.shape[3]), align_corners)
         spread = _resizing_matrix(cost, depth, align_corners)
-        if exporting() or torch.compiler.is_compiling():
+        if tracing():
             return _regress_rows(rows, spread, width, align_corners)
 
         per_row = max(cost.shape[0], 1) * depth * width

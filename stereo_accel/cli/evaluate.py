@@ -138,7 +138,7 @@ def disparity(
         device=device,
         precision=precision,
     )
-    sgbm, layout = find_spec("cv2") is not None, _layout_and_root(data or "")[0]
+    sgbm, layout = find_spec("cv2") is not None, options.layout_and_root(data or "")[0]
     report = evaluation.evaluate_disparity(
         progress(scenes),
         matcher,
@@ -172,17 +172,10 @@ def _report_path(output: Path | None, stem: str, overwrite: bool, *others: str) 
     return output
 
 
-def _layout_and_root(data: str) -> tuple[str, str | None]:
-    layout, equals, root = data.partition("=")
-    if Path(data).is_dir() or not (equals or layout in LAYOUTS):
-        return "folder", data
-    return layout, root or None
-
-
 def _open(data: str | None, split: Split, limit: int | None) -> tuple[Sequence[Scene], str]:
     if data is None:
         return [evaluation.motorcycle()], "Middlebury's Motorcycle, from scikit-image"
-    scenes = open_dataset(*_layout_and_root(data), split)
+    scenes = open_dataset(*options.layout_and_root(data), split)
     count = min(len(scenes), limit or len(scenes))
     return scenes[:count], f"{count} of the {len(scenes)} scenes of {data}, split {split}"
 

@@ -1,9 +1,11 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from stereo_accel.data import LAYOUTS
 from stereo_accel.inference import running
 
 Weights = Annotated[
@@ -31,3 +33,11 @@ MinDisparity = Annotated[
     int | None, Option(help="The smallest disparity to search, in pixels. May be negative.")
 ]
 MaxDisparity = Annotated[int | None, Option(help="Search up to this disparity, in pixels.")]
+
+
+def layout_and_root(data: str) -> tuple[str, str | None]:
+    """Split a `LAYOUT=FOLDER` argument. A bare folder has the `folder` layout."""
+    layout, equals, root = data.partition("=")
+    if Path(data).is_dir() or not (equals or layout in LAYOUTS):
+        return "folder", data
+    return layout, root or None

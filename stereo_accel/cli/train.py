@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
-from stereo_accel.cli.evaluate import _layout_and_root
+from stereo_accel.cli.options import layout_and_root
 from stereo_accel.data import LAYOUTS, Scene, Split, open_dataset
 from stereo_accel.training import RECIPES, Environment, Recipe
 from stereo_accel.training import train as run
@@ -63,7 +63,7 @@ def train(
 
 
 def _open(dataset: str, split: Split) -> Sequence[Scene]:
-    return open_dataset(*_layout_and_root(dataset), split)
+    return open_dataset(*layout_and_root(dataset), split)
 
 
 def _change(stage: Recipe, given: dict[str, Any]) -> Recipe:

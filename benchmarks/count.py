@@ -19,9 +19,10 @@ from unittest import mock
 import torch
 from tabulate import tabulate
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import stereo_accel as sa
@@ -45,6 +46,15 @@ def _bytes(tensor: Tensor) -> int:
     return torch.Size(distinct).numel() * tensor.element_size()
 
 
+def _in_cudnn_layout(result: Any, x: Tensor, weight: Tensor) -> Any:
+    """cuDNN returns channels last if either operand is. On a CPU that depends on the processor."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    layout = last if last in map(suggest_memory_format, (x, weight)) else torch.contiguous_format
+    return tree_map_only(
+        Tensor, lambda t: torch.empty_like(t, memory_format=layout) if t.dim() > 1 else t, result
+    )
+
+
 class Ledger(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +75,8 @@ class Ledger(TorchDispatchMode):
             with self:  # run its real body, not its fake kernel, and watch that too
                 return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         result = func(*args, **kwargs)
+        if name.startswith("convolution"):
+            result = _in_cudnn_layout(result, *args[name == "convolution_backward" :][:2])
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if func.is_view or func.namespace == "prim":
             return result

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import stereo_accel as sa
 from stereo_accel.kernels.runtime import backend, card, launch, tuning
-from tests.offline import wgmma
+from tests.offline import loops, wgmma
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 NO_SPILLS = (80, 89, 90)  # for the default tiles, in half precision
@@ -56,6 +56,7 @@ def compiling_for(arch, tile=0):
         mock.patch.object(backend, "device_obstacle", lambda device, dtype: None),
         sa.backend("kernel"),
         tuning.forced(tile),
+        loops.rejecting_dropped_variables(),
     ):
         yield compiled
 
@@ -107,6 +108,7 @@ def main():
     parser.add_argument("--match", default="", help="only cases whose name matches this pattern")
     arguments = parser.parse_args()
 
+    triton.knobs.cache.dir += "-checked"  # a kernel that was cached elsewhere has not been checked
     family = importlib.import_module(f"tests.offline.cases.{arguments.family}")
     cases = family.CASES | (family.MORE_CASES if arguments.exhaustive else {})
     thorough = arguments.arch if arguments.candidates == [] else arguments.candidates or []

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime.checks import check_positive, check_views
 from stereo_accel.kernels.runtime.precision import at_least_float32
 from stereo_accel.kernels.runtime.private import has_global_hooks
-from stereo_accel.kernels.runtime.tuning import announce
 from stereo_accel.nn.naf import LocalPool, Queries, Window, checked_window
 from stereo_accel.nn.naf_body import (
     Body,
@@ -114,7 +113,6 @@ class NAFSSR(nn.Module):
             Both views as `[B, 3, scale * H, scale * W]`, in float32 or wider.
         """
         check_views(left, right, 3)
-        announce(self)
         images = join_views(left, right)
         queries: list[Queries] | None = [] if return_consistency else None
         detail = self.up(self._features(images, queries))

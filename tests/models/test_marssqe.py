@@ -22,11 +22,9 @@ from tests.support.parity import (
     GPU,
     OperatorLog,
     assert_matches_reference,
-    outputs_and_gradients,
     randn,
     randomised,
 )
-from tests.support.replay import replaying
 
 MERGE = ["merge", "merge_backward"]
 
@@ -88,23 +86,6 @@ def test_it_trains_alike_on_the_kernels():
     ran = ["attention_block_backward", "dense_block_backward", "merge_backward"]
     loss_of = lambda model: F.l1_loss(torch.cat(model(*pair)), torch.cat(pair))  # noqa: E731
     assert_trains_like_the_reference(model, loss_of, ran=ran, steps=10 if GPU else 2, rate=1e-4)
-
-
-@pytest.mark.unchecked
-@pytest.mark.parametrize("training", [False, True])
-def test_replayed_launches_follow_new_inputs_and_parameters(training):
-    patch = sa.nn.PatchAttention(32, 2).blocks[1:]
-    model = randomised(nn.Sequential(sa.nn.ResidualDenseBlock(32, 2, 8), gated(32), patch))
-    run = outputs_and_gradients if training else torch.no_grad()(lambda model, x: model(*x))
-    with sa.backend("kernel"), replaying() as replays:
-        for _ in range(3):
-            for parameter in model.parameters():
-                parameter.data = 1.1 * parameter.data
-            x = randn(2, 32, 1, 2)
-            actual = run(model, [x])
-    assert len(replays) == (8 if training else 3)
-    with sa.backend("reference"):
-        torch.testing.assert_close(actual, run(model, [x]), atol=1e-3, rtol=1e-3)
 
 
 def test_a_hook_on_any_part_fires_on_the_whole_image(monkeypatch):

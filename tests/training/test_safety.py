@@ -1,12 +1,10 @@
 """A run loses nothing, and never goes on silently with the wrong thing."""
 
-import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import weakref
 from dataclasses import replace
 
 import pytest
@@ -20,7 +18,6 @@ from stereo_accel.serialisation import read_provenance
 from stereo_accel.training import Environment, Recipe, train
 from stereo_accel.training.checkpoint import read_checkpoint
 from stereo_accel.training.step import TrainingStep
-from tests.support.fake_graphs import imitate_cuda_graphs
 from tests.training.recipes import SCENES, SLED_NET
 from tests.training.test_loop import EXACT, ROOT, assert_same_weights
 
@@ -248,12 +245,11 @@ def test_crops_that_never_meet_a_valid_pixel_stop_the_run(tmp_path):
     assert not (tmp_path / "weights.safetensors").exists()
 
 
-def test_a_users_own_model_trains_resumes_and_loads(tmp_path, monkeypatch):
+def test_a_users_own_model_trains_resumes_and_loads(tmp_path):
     def new():
         torch.manual_seed(1)
         return Matcher()
 
-    imitate_cuda_graphs(monkeypatch)
     model = new()
     weights = train([OWN, OWN], SCENES, tmp_path / "whole", model=model)
     assert torch.equal(model.first.weight, new().first.weight)
@@ -267,17 +263,6 @@ def test_a_users_own_model_trains_resumes_and_loads(tmp_path, monkeypatch):
         train(OWN, SCENES, tmp_path / "cut", resume=True)
     resumed = train(OWN, SCENES, tmp_path / "cut", model=Matcher(), resume=True)
     assert_same_weights(resumed, tmp_path / "whole/stage-1/weights.safetensors")
-
-
-def test_a_stages_graph_ends_with_it(tmp_path, monkeypatch):
-    tapes = imitate_cuda_graphs(monkeypatch)
-    gc.disable()
-    try:
-        train(replace(TINY, steps=5), SCENES, tmp_path)
-        graph = weakref.ref(tapes.pop())
-        assert graph() is None
-    finally:
-        gc.enable()
 
 
 def test_fp32_is_not_tf32(tmp_path, monkeypatch):

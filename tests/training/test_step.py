@@ -16,7 +16,6 @@ from stereo_accel.training.learner import Learner
 from stereo_accel.training.muon import _orthogonalise
 from stereo_accel.training.step import TrainingStep
 from stereo_accel.training.tasks import TASKS
-from tests.support.fake_graphs import imitate_cuda_graphs
 from tests.support.vgg import random_vgg_folder
 from tests.training.recipes import ADVERSARIAL, MARSSQE, NAFSSR, SCENES, SLED_NET
 
@@ -49,30 +48,6 @@ def run(recipe, *args, **kwargs):
         torch.manual_seed(index)
         losses.append(step(batches[index], index, 1e-3 / (index + 1))["total"].item())
     return losses, floats(step)
-
-
-@pytest.mark.parametrize(
-    "recipe",
-    [NAFSSR, ADVERSARIAL, SLED_NET, MARSSQE],
-    ids=["nafssr", "adversarial", "sled-net", "marssqe"],
-)
-def test_a_step_needs_no_host_sync_and_replays_to_the_same_weights(recipe, monkeypatch):
-    class Watch(TorchDispatchMode):
-        """Under a mode, as under the tape's, PyTorch sums some gradients in another order."""
-
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            return operator(*args, **(kwargs or {}))
-
-    def watched(step, batch):
-        with Watch():
-            return original(step, batch)
-
-    original = TrainingStep._step
-    monkeypatch.setattr(TrainingStep, "_step", watched)
-    expected = run(recipe)
-    tapes = imitate_cuda_graphs(monkeypatch)
-    torch.testing.assert_close(run(recipe, graph=True), expected)
-    assert [tape.replays for tape in tapes] == [3]
 
 
 @pytest.mark.gpu

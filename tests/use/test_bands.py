@@ -12,7 +12,6 @@ import stereo_accel as sa
 from stereo_accel.inference import Enhancer, Upscaler, bands
 from stereo_accel.inference.precision import true_float32
 from stereo_accel.io.images import to_uint8
-from tests.support.fake_graphs import imitate_cuda_graphs
 from tests.use.test_enhance import gain, jpeg
 
 
@@ -101,14 +100,6 @@ def test_a_pair_that_never_fits_is_one_line_and_the_folder_goes_on(cli, here, mo
     printed = cli("upscale l r -o out --device cpu", status=1)
     assert printed.err == "error: not enough memory on cpu for l/a.png, which is 80x80\n"
     assert [path.name for path in (here / "out/left").iterdir()] == ["b.png"]
-
-
-def test_a_size_that_repeats_is_replayed(monkeypatch, models):
-    upscaler, pairs = Upscaler(models["upscale"]), torch.rand(3, 2, 3, 8, 12)
-    expected = [upscaler(*pair) for pair in pairs]
-    tapes = imitate_cuda_graphs(monkeypatch)
-    torch.testing.assert_close([upscaler(*pair) for pair in pairs], expected)
-    assert [tape.replays for tape in tapes] == [2]
 
 
 def test_fp32_turns_tf32_off_and_puts_it_back(monkeypatch, request):

@@ -17,7 +17,6 @@ from stereo_accel.kernels.runtime.backend import tracing
 from stereo_accel.kernels.runtime.checks import check_views
 from stereo_accel.kernels.runtime.precision import compute_dtype
 from stereo_accel.kernels.runtime.replay import replayed
-from stereo_accel.kernels.runtime.tuning import announce
 from stereo_accel.models.disparity.features import (
     BLOCKS,
     CHANNELS,
@@ -205,7 +204,6 @@ class CostVolumeNetwork(nn.Module):
             >>> model.feature_extraction(model.prepare(torch.rand(1, 3, 30, 50))).shape
             torch.Size([1, 32, 8, 16])
         """
-        announce(self)
         planes = [
             torch.rsub(image[:, c], -mean / deviation, alpha=-1 / deviation)  # in one pass
             for c, (mean, deviation) in enumerate(_IMAGENET)

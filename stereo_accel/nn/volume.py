@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from stereo_accel.kernels.runtime.checks import disparity_range
+from stereo_accel.kernels.runtime.checks import check_positive, disparity_range
 from stereo_accel.ops._cost_volume import check_kind, cost_volume
 from stereo_accel.ops._soft_argmin import soft_argmin
 
@@ -13,9 +13,10 @@ class CostVolume(nn.Module):
     """`ops.cost_volume` with its settings held. It maps two `[B, C, H, W]` views to a volume.
 
     Args:
-        disparities: A count, or a range with any start and step.
+        disparities: A count, or a range with any start and step. A third argument to a call takes
+            its place, and may be a `[B, D, H, W]` tensor of each pixel's own hypotheses.
         kind: How the views are compared, as in `ops.cost_volume`.
-        groups: Of channels, for a correlation.
+        groups: The number of channel groups, for a correlation or a cosine.
         mask_left: Whether the left view is zero too where it has no match.
 
     Returns:
@@ -28,7 +29,7 @@ class CostVolume(nn.Module):
 
     def __init__(
         self,
-        disparities: int | range,
+        disparities: int | range | None = None,
         *,
         kind: str = "concat",
         groups: int = 1,
@@ -36,17 +37,19 @@ class CostVolume(nn.Module):
     ) -> None:
         super().__init__()
         check_kind(kind, groups)
-        self.disparities = disparity_range(disparities)
+        self.disparities = None if disparities is None else disparity_range(disparities)
         self.kind, self.groups, self.mask_left = kind, groups, mask_left
 
-    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+    def forward(
+        self, left: Tensor, right: Tensor, disparities: int | range | Tensor | None = None
+    ) -> Tensor:
+        disparities = self.disparities if disparities is None else disparities
+        if disparities is None:
+            raise ValueError(
+                "pass disparities to CostVolume, when you build it or when you call it"
+            )
         return cost_volume(
-            left,
-            right,
-            self.disparities,
-            kind=self.kind,
-            groups=self.groups,
-            mask_left=self.mask_left,
+            left, right, disparities, kind=self.kind, groups=self.groups, mask_left=self.mask_left
         )
 
     def extra_repr(self) -> str:
@@ -57,10 +60,11 @@ class CostVolume(nn.Module):
 
 
 class SoftArgmin(nn.Module):
-    """`ops.soft_argmin` as a module, called with a `[B, D, H, W]` cost and an optional size.
+    """`ops.soft_argmin` as a module, called with a cost and optionally `size` and `values`.
 
     Args:
         align_corners: As in `F.interpolate`.
+        top_k: Take the softmax over only this many of the likeliest levels.
 
     Returns:
         Float32 `[B, H', W']`, when called.
@@ -70,12 +74,18 @@ class SoftArgmin(nn.Module):
         torch.Size([1, 16, 32])
     """
 
-    def __init__(self, *, align_corners: bool = False) -> None:
+    def __init__(self, *, align_corners: bool = False, top_k: int | None = None) -> None:
         super().__init__()
-        self.align_corners = align_corners
+        if top_k is not None:
+            check_positive(top_k=top_k)
+        self.align_corners, self.top_k = align_corners, top_k
 
-    def forward(self, cost: Tensor, size: Sequence[int] | None = None) -> Tensor:
-        return soft_argmin(cost, size, align_corners=self.align_corners)
+    def forward(
+        self, cost: Tensor, size: Sequence[int] | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        return soft_argmin(
+            cost, size, align_corners=self.align_corners, values=values, top_k=self.top_k
+        )
 
     def extra_repr(self) -> str:
-        return f"align_corners={self.align_corners}"
+        return f"align_corners={self.align_corners}, top_k={self.top_k}"

@@ -17,16 +17,21 @@ def epipolar_attention(
     *,
     scale: float | None = None,
     disparities: int | range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(scale * q k^T) v` along each image row.
+    """`softmax(scale * q k^T + bias) v` along each image row.
 
     Args:
         query: `[B, C, H, W]`.
         key: `[B, C, H, W]`.
         value: `[B, CV, H, W]`.
-        scale: Multiplies the scores. The default is `C ** -0.5`.
+        scale: Multiplies the scores. The default is `(C / heads) ** -0.5`.
         disparities: A count or a range that limits query `x` to the keys `x - d`. A query with no
             key gives 0.
+        heads: How many equal groups the channels form. Each attends on its own.
+        bias: A relative position bias, `[heads, 2W - 1]`, indexed by `x_query - x_key + W - 1`.
+            It gets a gradient, and an entry of `-inf` excludes that offset.
 
     Returns:
         `[B, CV, H, W]`, in the query's layout.
@@ -36,8 +41,10 @@ def epipolar_attention(
         >>> sa.ops.epipolar_attention(left, right, right, disparities=8).shape
         torch.Size([1, 16, 4, 32])
     """
-    query, key, value = _checked(query=query, key=key, value=value)
-    return softmax.epipolar_attention(query, key, value, scale=scale, disparities=disparities)
+    tensors = _checked(heads, bias, query=query, key=key, value=value)
+    return softmax.epipolar_attention(
+        *tensors, scale=scale, disparities=disparities, heads=int(heads), bias=bias
+    )
 
 
 def stereo_attention(
@@ -48,6 +55,8 @@ def stereo_attention(
     *,
     scale: float | None = None,
     disparities: int | range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Row attention in both directions, from one matrix of scores `S = scale * q_l q_r^T`.
 
@@ -56,9 +65,12 @@ def stereo_attention(
         query_right: `[B, C, H, W]`.
         value_left: `[B, CV, H, W]`.
         value_right: `[B, CV, H, W]`.
-        scale: Multiplies the scores. The default is `C ** -0.5`.
+        scale: Multiplies the scores. The default is `(C / heads) ** -0.5`.
         disparities: A count or a range that limits left pixel `x` to the right pixels `x - d`, in
             both directions.
+        heads: How many equal groups the channels form. Each attends on its own.
+        bias: A relative position bias, `[heads, 2W - 1]`, that is added to `S` and gets a gradient.
+            In both directions it is indexed by the disparity: `x_left - x_right + W - 1`.
 
     Returns:
         `(softmax(S) v_r, softmax(S^T) v_l)`: what the left and the right view gather, each
@@ -69,12 +81,16 @@ def stereo_attention(
         >>> for_left, for_right = sa.ops.stereo_attention(left, right, left, right)
     """
     tensors = _checked(
+        heads,
+        bias,
         query_left=query_left,
         query_right=query_right,
         value_left=value_left,
         value_right=value_right,
     )
-    return softmax.stereo_attention(*tensors, scale=scale, disparities=disparities)
+    return softmax.stereo_attention(
+        *tensors, scale=scale, disparities=disparities, heads=int(heads), bias=bias
+    )
 
 
 def patch_attention(
@@ -104,18 +120,14 @@ def patch_attention(
         >>> sa.ops.patch_attention(query, key, value, patch=8, heads=2).shape
         torch.Size([1, 16, 20, 20])
     """
-    query, key, value = _checked(query=query, key=key, value=value)
-    check_positive(patch=patch, heads=heads)
-    for name, tensor in (("query", query), ("value", value)):
-        if tensor.shape[1] % heads:
-            raise ValueError(f"heads={heads} must divide {name}'s {tensor.shape[1]} channels")
-    return softmax.patch_attention(
-        query, key, value, patch=int(patch), heads=int(heads), scale=scale
-    )
+    tensors = _checked(heads, None, query=query, key=key, value=value)
+    check_positive(patch=patch)
+    return softmax.patch_attention(*tensors, patch=int(patch), heads=int(heads), scale=scale)
 
 
-def _checked(**tensors: Tensor) -> list[Tensor]:
-    """Two tensors that give the scores, then the values."""
+def _checked(heads: int, bias: Tensor | None, **tensors: Tensor) -> list[Tensor]:
+    """Check the two tensors that give the scores, followed by the values."""
+    check_positive(heads=heads)
     check_rank("BCHW", **tensors)
     given = list(tensors.values())
     kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in given]
@@ -128,4 +140,19 @@ def _checked(**tensors: Tensor) -> list[Tensor]:
     for name, (shape, _, _) in zip(tensors, kinds, strict=True):
         if shape[1] == 0:
             raise ValueError(f"{name} has no channels: {list(shape)}")
+        if shape[1] % heads:
+            raise ValueError(f"heads={heads} must divide {name}'s {shape[1]} channels")
+    if bias is not None:
+        _check_bias(bias, (heads, 2 * given[0].shape[3] - 1), given[0].device)
     return given
+
+
+def _check_bias(bias: Tensor, shape: tuple[int, int], device: torch.device) -> None:
+    if not isinstance(bias, Tensor) or not bias.is_floating_point():
+        got = bias.dtype if isinstance(bias, Tensor) else type(bias).__name__
+        raise TypeError(f"bias must be a floating-point tensor, got {got}")
+    if bias.shape != shape or bias.device != device:
+        raise ValueError(
+            f"bias must be [heads, 2W - 1] = {list(shape)} on {device}, "
+            f"got {list(bias.shape)} on {bias.device}"
+        )

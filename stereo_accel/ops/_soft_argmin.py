@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stereo_accel.kernels.disparity.soft_argmin import op, reference
 from stereo_accel.kernels.runtime.backend import use_kernel
-from stereo_accel.kernels.runtime.checks import check_rank
+from stereo_accel.kernels.runtime.checks import check_positive, check_rank
 
 
 def soft_argmin(
@@ -16,14 +16,19 @@ def soft_argmin(
     *,
     align_corners: bool = False,
     values: Tensor | None = None,
+    top_k: int | None = None,
 ) -> Tensor:
     """The expected index under a softmax along the disparity axis, where larger is likelier.
 
     Args:
         cost: `[B, D, H, W]`.
-        size: `(D', H', W')` to resize the cost to first, trilinearly. That is never stored.
+        size: `(D', H', W')` to resize the cost to first, trilinearly. The resized cost is never
+            stored.
         align_corners: As in `F.interpolate`.
-        values: `[D']`, what each level stands for in place of its index. It takes no gradient.
+        values: What each level stands for, in place of its index: `[D']`, which takes no gradient,
+            or each pixel's own hypotheses, `[B, D', H', W']`, which do.
+        top_k: Take the softmax over only this many of the likeliest levels, after resizing. Of
+            levels with equal costs, the lower ones are kept.
 
     Returns:
         `[B, H', W']`. It is float32 even for half-precision costs, as bfloat16 holds only whole
@@ -40,15 +45,27 @@ def soft_argmin(
         not isinstance(size, Sequence) or len(size) != 3 or any(side < 1 for side in size)
     ):
         raise ValueError(f"size must be three positive integers (D, H, W), got {size!r}")
+    shape = cost.shape[0], *(size or cost.shape[1:])
     if values is not None:
-        depth = (size or cost.shape[1:])[0]
-        if values.shape != (depth,) or values.device != cost.device:
-            raise ValueError(
-                f"values must be [{depth}] on {cost.device}, "
-                f"got {list(values.shape)} on {values.device}"
-            )
-        if values.requires_grad and torch.is_grad_enabled():
-            raise ValueError("values take no gradient: detach them")
-    if use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
+        _check_values(values, shape, cost.device)
+    if top_k is not None:
+        check_positive(top_k=top_k)
+        top_k = int(top_k) if top_k < shape[1] else None
+    plain = top_k is None and (values is None or values.dim() == 1)
+    if plain and use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
         return op.soft_argmin(cost, size, align_corners, values)[0]
-    return reference.soft_argmin(cost, size, align_corners, values)
+    return reference.soft_argmin(cost, size, align_corners, values, top_k)
+
+
+def _check_values(values: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(values, Tensor):
+        raise TypeError(f"values must be a tensor, got {type(values).__name__}")
+    if values.shape != (shape if values.dim() == 4 else shape[1:2]) or values.device != device:
+        raise ValueError(
+            f"values must be [{shape[1]}] or {list(shape)} on {device}, "
+            f"got {list(values.shape)} on {values.device}"
+        )
+    if values.dim() == 1 and values.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"1-D values take no gradient: detach them, or expand them to {list(shape)}"
+        )

@@ -85,7 +85,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_the_references_memory_grows_with_the_image_not_its_width_squared(subject, monkeypatch):
-    monkeypatch.setattr(attention_reference, "BAND_CHUNK", 32)
+    monkeypatch.setattr(attention_reference, "MASKED_QUERIES", 32)
     monkeypatch.setattr(statistics_reference, "CHUNK_SCORES", 2**17)
     peaks = []
     for width in (128, 256):

@@ -47,7 +47,7 @@ def test_the_reference_joins_its_chunks_of_channels_first_rows(monkeypatch):
 
 @pytest.mark.parametrize("band", [range(3, 9), range(-20, -11, 4), range(40, 50), range(-50, -40)])
 def test_the_reference_joins_its_chunks_of_a_band(band, monkeypatch):
-    monkeypatch.setattr(reference, "BAND_CHUNK", 7)
+    monkeypatch.setattr(reference, "MASKED_QUERIES", 7)
     monkeypatch.setattr(reference, "FEW_KEYS", 0)
     q, k, v = (randn(1, 4, 2, 30) for _ in range(3))
     with sa.backend("reference"):

@@ -27,8 +27,11 @@ def epipolar_attention(
     *,
     scale: float | None = None,
     disparities: int | range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    (out,) = _along_rows("epipolar_attention", autocast(query, key, value), scale, disparities)
+    tensors = autocast(query, key, value)
+    (out,) = _along_rows("epipolar_attention", tensors, scale, disparities, heads, bias)
     return in_layout_of(query, out)
 
 
@@ -40,9 +43,11 @@ def stereo_attention(
     *,
     scale: float | None = None,
     disparities: int | range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tensors = autocast(query_left, query_right, value_left, value_right)
-    left, right = _along_rows("stereo_attention", tensors, scale, disparities)
+    left, right = _along_rows("stereo_attention", tensors, scale, disparities, heads, bias)
     return in_layout_of(query_left, left), in_layout_of(query_right, right)
 
 
@@ -65,11 +70,18 @@ def patch_attention(
 
 
 def _along_rows(
-    name: str, tensors: list[Tensor], scale: float | None, disparities: int | range | None
+    name: str,
+    tensors: list[Tensor],
+    scale: float | None,
+    disparities: int | range | None,
+    heads: int,
+    bias: Tensor | None,
 ) -> Sequence[Tensor]:
     """One direction for three tensors, and both for four."""
     query, value = tensors[0], tensors[-1]
-    scale, band = _scale(scale, query.shape[1]), _band(disparities)
+    scale, band = _scale(scale, query.shape[1] // heads), _band(disparities)
+    if heads > 1 or bias is not None:
+        return reference.along_rows(tensors, scale, band, heads, bias)
     ours = use_kernel(name, query, limit=channel_limit(query, value))
     if ours and band is None and not torch.compiler.is_compiling():
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -1,10 +1,12 @@
 """Attention along rows and inside patches, in plain PyTorch."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from stereo_accel.kernels.attention.maps import (
     Maps,
@@ -15,44 +17,72 @@ from stereo_accel.kernels.attention.maps import (
     scores_of,
 )
 from stereo_accel.kernels.runtime.backend import exporting, tracing
+from stereo_accel.kernels.runtime.gradients import wants_gradient
 
-# A band's mask is built for this many queries at a time, so that it stays linear in the width.
-BAND_CHUNK = 512
+# A mask is built for this many queries at a time, so that it stays linear in the width.
+MASKED_QUERIES = 512
+SAVED_SCORES = 1 << 24
 # On the CPU, short rows are faster with their scores stored: for up to this many keys, which keeps
 # memory linear in the image, and about as many at a time as fit a cache.
 FEW_KEYS = 320
 CACHED_SCORES = 1 << 18
 
 
-def along_rows(tensors: Sequence[Tensor], scale: float, band: range | None) -> list[Tensor]:
+def along_rows(
+    tensors: Sequence[Tensor],
+    scale: float,
+    band: range | None,
+    heads: int = 1,
+    bias: Tensor | None = None,
+) -> list[Tensor]:
     """A query, a key and a value give one direction. Two queries and two values give both."""
-    if _scores_are_faster(tensors):
+    if heads == 1 and bias is None and _scores_are_faster(tensors):
         return _by_scores(tensors, scale, band)
-    results = [_epipolar(tensors[0], tensors[1], tensors[-1], scale, band)]
+    rows = [t.permute(0, 2, 3, 1) for t in tensors]
+    if heads > 1:  # SDPA has two batch axes, and the heads need one of them
+        rows = [t.flatten(0, 1).unflatten(2, (heads, -1)).transpose(1, 2) for t in rows]
+    results = [_one_direction(rows[0], rows[1], rows[-1], scale, band, bias)]
     if len(tensors) == 4:
-        mirrored = None if band is None else range(-band[-1], 1 - band[0], band.step)
-        results.append(_epipolar(tensors[1], tensors[0], tensors[2], scale, mirrored))
-    return results
+        band = None if band is None else range(-band[-1], 1 - band[0], band.step)
+        bias = None if bias is None else bias.flip(1)
+        results.append(_one_direction(rows[1], rows[0], rows[2], scale, band, bias))
+    if heads > 1:
+        return [as_image(out.transpose(1, 2).flatten(2), tensors[0]) for out in results]
+    return [out.permute(0, 3, 1, 2) for out in results]
 
 
-def _epipolar(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, band: range | None
+def _one_direction(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, band: range | None, bias: Tensor | None
 ) -> Tensor:
-    query, key, value = (t.permute(0, 2, 3, 1) for t in (query, key, value))
-    if band is None:
-        return _attend(query, key, value, scale).permute(0, 3, 1, 2)
-    width = query.shape[2]
-    if tracing():
-        return _attend_in_band(query, key, value, scale, band, 0).permute(0, 3, 1, 2)
+    if band is None and bias is None:
+        return _attend(query, key, value, scale)
+    rows, heads, width, _ = query.shape
+    x = torch.arange(width, device=query.device)
+
+    def attend(queries: slice, keys: slice) -> Tensor:
+        offsets = x[queries, None] - x[keys]
+        mask = query.new_zeros(()) if bias is None else bias[None, :, offsets + (width - 1)]
+        if band is not None:
+            mask = torch.where(_in_band(offsets, band), mask, -torch.inf)
+        has_key = (mask != -torch.inf).any(-1, keepdim=True)
+        mask = torch.where(has_key, mask, 0).to(query.dtype)
+        out = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, mask)
+        return out * has_key
+
+    if tracing() or width == 0:
+        return attend(slice(None), slice(None))
+    step, run = MASKED_QUERIES, attend
+    # SDPA stores the scores to differentiate a mask, so take few at a time and recompute them.
+    if bias is not None and wants_gradient(bias) and rows * heads * width**2 > SAVED_SCORES:
+        step = max(SAVED_SCORES // (rows * heads * width), 1)
+        run = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+    lowest, highest = (-width, width) if band is None else (band[0], band[-1])
     chunks = []
-    for first in range(0, width, BAND_CHUNK):
-        start = min(max(first - band[-1], 0), width - 1)
-        keys = slice(start, max(first + BAND_CHUNK - band[0], start + 1))
-        queries = query[:, :, first : first + BAND_CHUNK]
-        chunks.append(
-            _attend_in_band(queries, key[:, :, keys], value[:, :, keys], scale, band, first - start)
-        )
-    return torch.cat(chunks, 2).permute(0, 3, 1, 2)
+    for first in range(0, width, step):
+        start = min(max(first - highest, 0), width - 1)
+        keys = slice(start, max(first + step - lowest, start + 1))
+        chunks.append(run(slice(first, first + step), keys))
+    return torch.cat(chunks, 2)
 
 
 def patch_attention(
@@ -80,20 +110,9 @@ def patch_attention(
     return F.pad(out, [-amount for amount in padding]).permute(0, 3, 1, 2)
 
 
-def _attend_in_band(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, band: range, offset: int
-) -> Tensor:
-    """The first query lies `offset` pixels to the right of the first key."""
-    allowed = _in_band(query.shape[2], key.shape[2], band, offset, query.device)
-    has_key = allowed.any(1, keepdim=True)
-    return _attend(query, key, value, scale, allowed | ~has_key) * has_key
-
-
-def _in_band(queries: int, keys: int, band: range, offset: int, device: torch.device) -> Tensor:
-    x, matched = (torch.arange(count, device=device) for count in (queries, keys))
-    above_lowest = x[:, None] + (offset - band[0]) - matched
-    allowed = (above_lowest >= 0) & (above_lowest <= band[-1] - band[0])
-    return allowed if band.step == 1 else allowed & (above_lowest % band.step == 0)
+def _in_band(offsets: Tensor, band: range) -> Tensor:
+    allowed = (offsets >= band[0]) & (offsets <= band[-1])
+    return allowed if band.step == 1 else allowed & ((offsets - band[0]) % band.step == 0)
 
 
 def _attend(
@@ -127,7 +146,8 @@ def _by_scores(tensors: Sequence[Tensor], scale: float, band: range | None) -> l
     query, bias, keep = tensors[0], None, None
     batch, _, height, width = query.shape
     if band is not None:
-        allowed = _in_band(width, width, band, 0, query.device)
+        x = torch.arange(width, device=query.device)
+        allowed = _in_band(x[:, None] - x, band)
         # Finite, so that a pixel with no partner gives no NaN before it is set to 0.
         bias = torch.where(allowed, query.new_zeros(()), torch.finfo(query.dtype).min / 2)
         if 0 not in band:

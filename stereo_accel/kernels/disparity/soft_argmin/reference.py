@@ -6,6 +6,7 @@ the others, so the large volume can be made a few rows at a time.
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import repeat
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stereo_accel.kernels.runtime.backend import tracing
+from stereo_accel.kernels.runtime.gradients import wants_gradient
 from stereo_accel.kernels.runtime.layout import channels_last, is_channels_last
 from stereo_accel.kernels.runtime.precision import at_least_float32, without_autocast
 
@@ -23,7 +25,11 @@ _FEWEST_ALONG_A_VECTOR = 32  # levels, for a softmax over the innermost axis to 
 
 
 def soft_argmin(
-    cost: Tensor, size: Sequence[int] | None, align_corners: bool, values: Tensor | None = None
+    cost: Tensor,
+    size: Sequence[int] | None,
+    align_corners: bool,
+    values: Tensor | None = None,
+    top_k: int | None = None,
 ) -> Tensor:
     autocasting = not cost.is_meta and torch.is_autocast_enabled(cost.device.type)
     with without_autocast(cost) if autocasting else nullcontext():
@@ -33,22 +39,26 @@ def soft_argmin(
             values = torch.arange(count, dtype=cost.dtype, device=cost.device)
         values = values.to(cost.dtype)
         if size is None:
-            return _expectation(cost, values)
+            return _expectation(cost, values, top_k)
         depth, height, width = size
         rows = _resize(channels_last(cost), (height, cost.shape[3]), align_corners)
         spread = _resizing_matrix(cost, depth, align_corners)
-        if tracing():
-            return _regress_rows(rows, spread, values, width, align_corners)
 
+        def regress(rows: Tensor, values: Tensor) -> Tensor:
+            pixels = _resize(channels_last(rows), (rows.shape[2], width), align_corners)
+            return _expectation((pixels.movedim(1, -1) @ spread).movedim(-1, 1), values, top_k)
+
+        if tracing():
+            return regress(rows, values)
         per_row = max(cost.shape[0], 1) * depth * width
-        budget = CACHED_ELEMENTS if cost.is_cpu else STORED_ELEMENTS
-        chunks = rows.split(max(budget // per_row, 1), dim=2)
-        shared = (spread, values, width, align_corners)
-        if rows.requires_grad and per_row * height > STORED_ELEMENTS:
-            parts = [checkpoint(_regress_rows, c, *shared, use_reentrant=False) for c in chunks]
-        else:
-            parts = [_regress_rows(chunk, *shared) for chunk in chunks]
-        return torch.cat(parts, 1)
+        step = max((CACHED_ELEMENTS if cost.is_cpu else STORED_ELEMENTS) // per_row, 1)
+        if step >= height:
+            return regress(rows, values)
+        their_values = repeat(values) if values.dim() == 1 else values.split(step, 2)
+        chunks = zip(rows.split(step, 2), their_values, strict=False)
+        if wants_gradient(rows, values) and per_row * height > STORED_ELEMENTS:
+            return torch.cat([checkpoint(regress, *c, use_reentrant=False) for c in chunks], 1)
+        return torch.cat([regress(*chunk) for chunk in chunks], 1)
 
 
 def _resize(planes: Tensor, size: tuple[int, int], align_corners: bool) -> Tensor:
@@ -62,15 +72,23 @@ def _resizing_matrix(cost: Tensor, depth: int, align_corners: bool) -> Tensor:
     return F.interpolate(identity[None], depth, mode="linear", align_corners=align_corners)[0]
 
 
-def _regress_rows(
-    rows: Tensor, spread: Tensor, values: Tensor, width: int, align_corners: bool
-) -> Tensor:
-    pixels = _resize(channels_last(rows), (rows.shape[2], width), align_corners).movedim(1, -1)
-    return _expectation((pixels @ spread).movedim(-1, 1), values)
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """The indices that `topk` gives, but with ties going to the lower level on every device."""
+    remaining = logits.detach().clamp(min=torch.finfo(logits.dtype).min)
+    levels = [remaining.max(1, keepdim=True).indices]
+    for _ in range(count - 1):
+        levels.append(remaining.scatter_(1, levels[-1], -torch.inf).max(1, keepdim=True).indices)
+    return torch.cat(levels, 1)
 
 
-def _expectation(logits: Tensor, values: Tensor) -> Tensor:
-    """Along dimension 1, wherever that is in memory: softmax would copy it into place."""
+def _expectation(logits: Tensor, values: Tensor, top_k: int | None) -> Tensor:
+    """Reduce dimension 1 where it lies in memory, because softmax would copy it into place."""
+    if top_k is not None:
+        levels = _likeliest(logits, top_k)
+        logits = logits.gather(1, levels)
+        values = values[levels] if values.dim() == 1 else values.gather(1, levels)
+    if values.dim() == 4:
+        return (logits.softmax(1) * values).sum(1)
     if is_channels_last(logits) and (tracing() or logits.shape[1] >= _FEWEST_ALONG_A_VECTOR):
         return logits.movedim(1, -1).softmax(-1) @ values
     batch, _, height, width = logits.shape

@@ -1,0 +1,1 @@
+"""Cost volumes in which each pixel has its own disparity hypotheses."""

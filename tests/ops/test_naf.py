@@ -55,6 +55,28 @@ def test_block(shape, window, channels_last, dtype):
     assert_matches_reference(block, x, ran=CHAIN)
 
 
+@pytest.mark.gpu
+def test_every_row_of_a_depthwise_filter_gets_its_gradient():
+    """Only the compiled kernel can lose a variable that its loop should carry."""
+    block, x = randomised(sa.nn.NAFBlock(48)), randn(1, 48, 6, 20)
+    gradients = []
+    for backend in ("kernel", "reference"):
+        with sa.backend(backend):
+            gradients += torch.autograd.grad(block(x).square().sum(), block.conv2.weight)
+    for ours, expected in zip(*(gradient.unbind(2) for gradient in gradients), strict=True):
+        assert relative_error(ours, expected) < 1e-4
+
+
+@pytest.mark.gpu
+def test_the_widest_block_fits_shared_memory_with_tf32_off():
+    block, x = randomised(sa.nn.NAFBlock(128, pool_window=(2, 9))), randn(1, 128, 4, 20)
+    with torch.no_grad():
+        with sa.backend("kernel"):
+            ours = block(x)
+        with sa.backend("reference"):
+            assert relative_error(ours, block(x)) < 1e-5
+
+
 @pytest.mark.parametrize("autocast", [None, *HALVES])
 @pytest.mark.parametrize("shape", [(2, 12, 2, 37), (1, 128, 1, 3)])
 def test_scam(shape, autocast):

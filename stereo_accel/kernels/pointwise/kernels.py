@@ -56,11 +56,13 @@ class Stream(NamedTuple):
         return Stream(high, torch.empty_like(high, dtype=torch.int8))
 
 
-def streaming_tiles(C: int, matrices: Tensor | None) -> list[Tile]:
+def streaming_tiles(C: int, matrices: Tensor | None, PRECISION: str = "tf32") -> list[Tile]:
     """For kernels that do little but move pixels. They take a large matrix a chunk at a time."""
+    names = ("BLOCK", "CHUNK", "num_warps", "num_stages")
+    if C > 64 and PRECISION == "tf32x3":  # both operands take twice the shared memory
+        return tiles_of(names, (32, 32, 4, 1))
     large = C > 64 or (matrices is not None and matrices.dtype == torch.float32)
     chunk = min(side(C), 32) if large else side(C)
-    names = ("BLOCK", "CHUNK", "num_warps", "num_stages")
     return tiles_of(names, (64, chunk, 8 if C > 64 else 4, 2), (128, chunk, 8, 2))
 
 

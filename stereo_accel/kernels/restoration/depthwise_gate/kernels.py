@@ -269,7 +269,10 @@ def _convolve_back(
     c, inside = place[1], _inside(place, 0, width, C, LANES)
     k = _load_taps(taps + half * C, c, C)
     zero = tl.full((COLUMNS, LANES), 0.0, tl.float32)
-    d_above, d_level, above, level = zero, zero, zero, zero
+    d_above, d_level, level = zero, zero, zero
+    # Triton carries a variable round a loop only if one pass changes it, so `above` must not start
+    # as the same object as `level`, which it is assigned.
+    above = tl.full((COLUMNS, LANES), 0.0, tl.float32)
     d_taps = (zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
     for y in tl.range(first - 1, stop + 1, loop_unroll_factor=2):
         row = (image * height + y) * width

@@ -42,12 +42,14 @@ CHANNEL_GAIN = tl.constexpr(weights.CHANNEL_GAIN)
 QUERY, VALUE = tl.constexpr(weights.QUERY), tl.constexpr(weights.VALUE)
 
 
-def _mix_tiles(C: int, matrices: Tensor, arch: int) -> list[Tile]:
+def _mix_tiles(C: int, matrices: Tensor, PRECISION: str, arch: int) -> list[Tile]:
     """RESIDENT is the number of programs on each multiprocessor, or 0 for one program a tile.
 
     Defaults here differ by architecture only where the compiler would otherwise spill registers.
     """
     names, whole = ("BLOCK", "CHUNK", "num_warps", "num_stages", "RESIDENT"), side(C)
+    if C > 64 and PRECISION == "tf32x3":  # both operands take twice the shared memory
+        return tiles_of(names, (32, 32, 4, 1, 0))
     if matrices.dtype == torch.float32:
         chunk = min(whole, 32)
         return tiles_of(names, (64, chunk, 4 if C <= 64 else 8, 2, 0), (32, chunk, 4, 2, 0))

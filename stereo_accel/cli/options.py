@@ -1,12 +1,17 @@
 """Options that several commands share."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
+from torch import nn
 from typer import Option
 
+from stereo_accel.cli.user_code import build_model
 from stereo_accel.data import LAYOUTS
 from stereo_accel.inference import precision
+from stereo_accel.inference.running import choose_device
+from stereo_accel.serialisation import load
 
 Weights = Annotated[
     str | None,
@@ -14,6 +19,15 @@ Weights = Annotated[
         metavar="FILE",
         help="Our weights, a training run, a published checkpoint or a bundled name. "
         "[default: bundled]",
+    ),
+]
+ModelClass = Annotated[
+    str | None,
+    Option(
+        "--class",
+        metavar="FILE.py:NAME",
+        help="Your own model's class, or a function that builds it, such as net.py:Net or "
+        "'package.module:Net(192, groups=8)'. This runs that code.",
     ),
 ]
 Device = Annotated[
@@ -42,6 +56,20 @@ MinDisparity = Annotated[
     int | None, Option(help="The smallest disparity to search, in pixels. May be negative.")
 ]
 MaxDisparity = Annotated[int | None, Option(help="Search up to this disparity, in pixels.")]
+
+
+def model_or_weights(
+    weights: str | None, model_class: str | None, device: str | None
+) -> nn.Module | str | None:
+    """The model that `--class` names, holding `weights` and on `device`, or else `weights`."""
+    if model_class is None:
+        return weights
+    model = build_model(model_class)
+    if weights is not None:
+        load(weights, into=model)
+    elif model.state_dict():
+        warnings.warn(f"no weights were given, so {model_class} runs as it was built", stacklevel=1)
+    return model.to(choose_device(device))
 
 
 def layout_and_root(data: str) -> tuple[str, str | None]:

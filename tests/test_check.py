@@ -30,7 +30,8 @@ def launches(name, tile, monkeypatch):
         found.add((kernel.full_name, str([v for v in arguments.values() if type(v) is int])))
 
     found = set()
-    function, inputs = worker.family_and_inputs(name, worker.INTERPRETED, CARD, HALF)
+    function = worker.family_function(name, CARD)
+    inputs = worker.family_inputs(name, worker.INTERPRETED, CARD, HALF)
     with monkeypatch.context() as patch, sa.backend("kernel"), tuning.forced(tile):
         patch.setattr(launch, "DIRECT", False)
         patch.setattr(launch.TritonKernel, "launch", record)
@@ -118,7 +119,7 @@ def command(*arguments):
 
 FAKE_WORKER = """
 import json, os, sys, time
-for name in sys.argv[4:]:
+for name in sys.argv[5:]:
     print("a library's chatter", json.dumps({"kernel": "kernels." + name}), sep="\\n", flush=True)
     if name == "SCAM":
         os.abort()

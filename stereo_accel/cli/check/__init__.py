@@ -32,6 +32,9 @@ def check(
     only: Annotated[
         list[str] | None, Option(metavar="NAME", help="Run only this check. May be repeated.")
     ] = None,
+    small: Annotated[
+        bool, Option("--small", help="Use tiny inputs and time nothing, as an emulator needs.")
+    ] = False,
     device: options.Device = None,
     precision: options.Precision = "auto",
     overwrite: options.Overwrite = False,
@@ -69,7 +72,8 @@ def check(
     print(f"Checking on {where}, in {dtype_name}. Most of the time goes on compiling.", flush=True)
 
     def run(phase: str, share: list[str]) -> None:
-        for name, found in supervised(share, [str(chosen), dtype_name, phase], report["tuning"]):
+        arguments = [str(chosen), dtype_name, phase, "small" if small else "full"]
+        for name, found in supervised(share, arguments, report["tuning"]):
             checks[name] = checks.get(name, {}) | found
             if phase == "accuracy" or "why" in found:
                 print(f"  {name}: {found.get('why', 'ok')}", flush=True)
@@ -80,19 +84,19 @@ def check(
             shares = [names[::-1][index::workers] for index in range(workers)]
             list(pool.map(run, ["accuracy"] * workers, shares))
         if on_gpu:  # alone on the card
-            run("speed", [name for name in names if checks[name]["status"] == "ok"])
+            passed = [name for name in names if checks[name]["status"] == "ok"]
+            run("speed", [name for name in passed if name in MODELS or not small])
         failed = [name for name in names if checks[name]["status"] != "ok"]
         report["result"] = f"failed: {', '.join(failed)}" if failed else "passed"
     finally:
         save()
     print()
-    rows = [_row(name, checks[name], on_gpu) for name in names]
+    timed = on_gpu and not small
+    rows = [_row(name, checks[name], timed) for name in names]
     print_table([list(rows[0]), *(list(row.values()) for row in rows)])
     print("\nErrors are relative to float64, and the models' to float32.")
-    if on_gpu:
-        print(
-            "Times are eager, of both passes or a model's inference. Plain is our reference code."
-        )
+    if timed:
+        print("Times are of eager calls: forward and backward, or inference for the models.")
     print(f"{report['result'][0].upper()}{report['result'][1:]} on {where}. Wrote {output}.")
     if failed:
         sys.exit(1)

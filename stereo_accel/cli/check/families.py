@@ -20,7 +20,7 @@ class Family(NamedTuple):
     channels: tuple[int, ...]  # of each input
     depth: tuple[int, ...] = ()  # of inputs that are volumes
     channels_last: bool = True
-    rectified: bool = False  # whether a rounding can flip a ReLU, and with it a whole gradient
+    has_relu: bool = False
 
 
 class Joined(nn.Module):
@@ -116,15 +116,15 @@ FAMILIES = {
     "consistency loss": _operator(_consistency, 48, 48, 3, 3),
     "NAFBlock": Family(_local_and_global_blocks, (48,)),
     "SCAM": Family(partial(sa.nn.SCAM, 48), (48, 48)),
-    "MarsSQE attention": Family(_bilevel, (32, 32), rectified=True),
-    "ResidualDenseBlock": Family(partial(sa.nn.ResidualDenseBlock, 64), (64,), rectified=True),
-    "wide dense block": Family(partial(sa.nn.ResidualDenseBlock, 96, 1), (96,), rectified=True),
+    "MarsSQE attention": Family(_bilevel, (32, 32), has_relu=True),
+    "ResidualDenseBlock": Family(partial(sa.nn.ResidualDenseBlock, 64), (64,), has_relu=True),
+    "wide dense block": Family(partial(sa.nn.ResidualDenseBlock, 96, 1), (96,), has_relu=True),
     "ConvNorm2d": Family(
-        partial(_residual, sa.nn.ConvNorm2d, 64), (64,), channels_last=False, rectified=True
+        partial(_residual, sa.nn.ConvNorm2d, 64), (64,), channels_last=False, has_relu=True
     ),
-    "ConvNorm3d": Family(partial(_residual, sa.nn.ConvNorm3d, 32), (32,), (4,), rectified=True),
-    "cost head": Family(_head, (32,), (4,), rectified=True),
-    "resampling": Family(_down_and_up, (32,), (4,), rectified=True),
+    "ConvNorm3d": Family(partial(_residual, sa.nn.ConvNorm3d, 32), (32,), (4,), has_relu=True),
+    "cost head": Family(_head, (32,), (4,), has_relu=True),
+    "resampling": Family(_down_and_up, (32,), (4,), has_relu=True),
 }
 
 # Bundled weights, which run on the Motorcycle pair.

@@ -39,7 +39,9 @@ def outputs_and_gradients(
     leaves = {f"input {i}": x for i, x in enumerate(inputs) if x.requires_grad}
     if isinstance(function, nn.Module):
         leaves |= {name: p for name, p in function.named_parameters() if p.requires_grad}
-        results |= {f"buffer {n}": b for n, b in function.named_buffers() if b.is_floating_point()}
+        for name, buffer in function.named_buffers():
+            if buffer.is_floating_point():
+                results[f"buffer {name}"] = buffer.clone()  # the next call may change it
     outputs = [output for output in outputs if output.requires_grad]
     if outputs:
         seed = torch.Generator().manual_seed(1)

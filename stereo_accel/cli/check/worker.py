@@ -1,6 +1,6 @@
 """Runs checks in a process of its own, as a kernel that crashes takes its process with it.
 
-python -m stereo_accel.cli.check.worker DEVICE PRECISION {accuracy,speed} NAME...
+python -m stereo_accel.cli.check.worker DEVICE PRECISION {accuracy,speed} {full,small} NAME...
 
 It prints a line of JSON as each check and each kernel starts, and one with each result.
 """
@@ -28,10 +28,12 @@ from stereo_accel.kernels.runtime import allowance, backend, launch, records, tu
 from stereo_accel.kernels.runtime.card import card_of
 from stereo_accel.kernels.runtime.private import tree_leaves
 
-# Batch, height and width. The first has partial tiles, and the last suits the interpreter.
-CHECKED, TIMED, INTERPRETED = (2, 18, 150), (2, 96, 312), (1, 4, 18)
-# This looks for broken kernels, on cards whose libraries round in ways of their own.
-SLACK, FLIPPED = 3, 0.03
+# Batch, height and width. All but the timed one end in partial tiles.
+CHECKED, TIMED, SMALL, INTERPRETED = (2, 18, 150), (2, 96, 312), (2, 5, 70), (1, 4, 18)
+SLACK = 3  # times plain PyTorch's error, as each card's libraries round in their own way
+# A rounding can move a ReLU's input across zero, which changes the gradients by up to this much.
+# Unlike a fault, that does not happen again with other inputs.
+RELU_FLIP, ATTEMPTS = 0.03, 4
 TUNING_SECONDS = 15  # for each model, so that the whole check stays within three minutes
 
 
@@ -40,16 +42,18 @@ def say(**message: Any) -> None:
 
 
 @contextmanager
-def naming_kernels(device: torch.device) -> Iterator[list[str]]:
-    """Each launch is announced and waited for, so that a fault shows at the kernel that has it."""
+def naming_kernels(device: torch.device, wait: bool = True) -> Iterator[list[str]]:
+    """Lists the launches. With `wait`, a crash is reported at the kernel that caused it."""
     from stereo_accel.kernels.disparity.cost_volume import op
 
     names: list[str] = []
 
     def announcing(function: Callable[..., Any], name_of: Callable[[Any], str]) -> Any:
         def call(first: Any, *args: Any, **options: Any) -> Any:
-            say(kernel=name_of(first))
             names.append(name_of(first))
+            if not wait:
+                return function(first, *args, **options)
+            say(kernel=name_of(first))
             result = function(first, *args, **options)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
@@ -66,34 +70,67 @@ def naming_kernels(device: torch.device) -> Iterator[list[str]]:
         yield names
 
 
-def family_and_inputs(
-    name: str, size: tuple[int, int, int], device: torch.device, dtype: torch.dtype
-) -> tuple[Callable[..., Any], list[Tensor]]:
+def family_function(name: str, device: torch.device) -> Callable[..., Any]:
     torch.manual_seed(0)
-    build, channels, depth, channels_last, _ = FAMILIES[name]
-    function = build()
-    if isinstance(function, nn.Module):
-        function = parity.randomise(function).to(device)
-    pixels = size[0], *depth, *size[1:]
-    inputs = [torch.randn(*pixels, count).to(device, dtype).movedim(-1, 1) for count in channels]
-    return function, inputs if channels_last else [x.contiguous() for x in inputs]
+    function = FAMILIES[name].build()
+    return parity.randomise(function).to(device) if isinstance(function, nn.Module) else function
 
 
-def family_accuracy(name: str, device: torch.device, dtype: torch.dtype, tile: int = 0) -> Report:
-    size = CHECKED if device.type == "cuda" else INTERPRETED
-    function, inputs = family_and_inputs(name, size, device, dtype)
+def family_inputs(
+    name: str, size: tuple[int, int, int], device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    family = FAMILIES[name]
+    pixels = size[0], *family.depth, *size[1:]
+    inputs = [torch.randn(*pixels, n).to(device, dtype).movedim(-1, 1) for n in family.channels]
+    return inputs if family.channels_last else [x.contiguous() for x in inputs]
+
+
+def family_accuracy(
+    name: str, device: torch.device, dtype: torch.dtype, tile: int = 0, small: bool = False
+) -> Report:
+    """Every call of a sequence has to be right, each with inputs of its own."""
+    function = family_function(name, device)
+    size = INTERPRETED if device.type != "cuda" else SMALL if small else CHECKED
+    best: dict[int, list[parity.Error]] = {}
+    with tuning.forced(tile), naming_kernels(device) as kernels:
+        for _ in range(ATTEMPTS):
+            inputs = [family_inputs(name, size, device, dtype) for _ in range(_calls(device))]
+            for call, errors in enumerate(_errors_of_calls(function, inputs, dtype)):
+                if not all(e.passes or _may_be_a_relu_flip(name, e) for e in errors):
+                    return _verdict(errors, kernels)
+                if call not in best or all(error.passes for error in errors):
+                    best[call] = errors
+            report = _verdict([error for errors in best.values() for error in errors], kernels)
+            if report["status"] == "ok":
+                break
+    return report
+
+
+def _errors_of_calls(
+    function: Callable[..., Any], calls: list[list[Tensor]], dtype: torch.dtype
+) -> Iterator[list[parity.Error]]:
+    def results(dtype: torch.dtype) -> list[parity.Results]:
+        exact = dtype == torch.float64
+        copy = parity.twin(function, dtype if exact else None)
+        return [
+            parity.outputs_and_gradients(copy, [x.to(dtype) for x in inputs], _autocast(dtype))
+            for inputs in calls
+        ]
+
     with sa.backend("reference"):
-        exact = parity.exact_results(function, inputs)
-        plain = parity.outputs_and_gradients(parity.twin(function), inputs, _autocast(dtype))
-    with sa.backend("kernel"), tuning.forced(tile), naming_kernels(device) as kernels:
-        for _ in range(_calls(device)):
-            ours = parity.outputs_and_gradients(parity.twin(function), inputs, _autocast(dtype))
-    floor = FLIPPED if FAMILIES[name].rectified else SLACK * parity.ERROR_FLOOR[dtype]
-    return _verdict(ours, plain, exact, floor, kernels)
+        exact, plain = results(torch.float64), results(dtype)
+    with sa.backend("kernel"):
+        ours = results(dtype)
+    for each in zip(ours, plain, exact, strict=True):
+        yield parity.errors(*each, SLACK * parity.ERROR_FLOOR[dtype], SLACK)
+
+
+def _may_be_a_relu_flip(name: str, error: parity.Error) -> bool:
+    return FAMILIES[name].has_relu and error.name.startswith("gradient") and error.ours < RELU_FLIP
 
 
 def family_speed(name: str, device: torch.device, dtype: torch.dtype) -> Report:
-    function, inputs = family_and_inputs(name, TIMED, device, dtype)
+    function, inputs = family_function(name, device), family_inputs(name, TIMED, device, dtype)
     leaves = [x.requires_grad_() for x in inputs]
     leaves += function.parameters() if isinstance(function, nn.Module) else []
 
@@ -110,11 +147,13 @@ def family_speed(name: str, device: torch.device, dtype: torch.dtype) -> Report:
         return _times(both_passes, device)
 
 
-def model_check(name: str, device: torch.device, dtype: torch.dtype, tuned: bool) -> Report:
+def model_check(
+    name: str, device: torch.device, dtype: torch.dtype, tuned: bool, small: bool = False
+) -> Report:
     """The default tiles, or else the tuned choices and their time, against float32."""
     model, scene = sa.load(MODELS[name]).to(device), motorcycle()
     views = [view[None].to(device) for view in (scene.left, scene.right)]
-    if device.type != "cuda":
+    if small or device.type != "cuda":
         views = [view[..., 200:232, 300:332] for view in views]
     views = [view.contiguous(memory_format=torch.channels_last) for view in views]
 
@@ -131,13 +170,17 @@ def model_check(name: str, device: torch.device, dtype: torch.dtype, tuned: bool
         if not tuned:
             stack.enter_context(tuning.forced())
         stack.enter_context(sa.backend("auto" if device.type == "cuda" else "kernel"))
-        with naming_kernels(device) as kernels:
+        if small:
+            stack.enter_context(mock.patch.object(tuning, "SMALL_INPUT", 0))  # so that it is tuned
+        # Waiting after each launch would slow our side of tuning's contests, and not cuDNN's.
+        with naming_kernels(device, wait=not tuned) as kernels:
             for _ in range(_calls(device)):
                 ours = {"output": run()}
         # float32 is the truth here, and a whole network's roundings add up.
-        report = _verdict(ours, plain, exact, max(parity.ERROR_FLOOR[dtype], 1e-3), kernels)
+        floor = max(parity.ERROR_FLOOR[dtype], 1e-3)
+        report = _verdict(parity.errors(ours, plain, exact, floor, SLACK), kernels)
         if tuned and device.type == "cuda":
-            report |= _times(run, device)
+            report |= {} if small else _times(run, device)
             say(tuning=[record._asdict() for record in records.kept(card_of(device))])
     return report
 
@@ -148,17 +191,10 @@ def _calls(device: torch.device) -> int:
 
 
 def _autocast(dtype: torch.dtype) -> torch.dtype | None:
-    return None if dtype == torch.float32 else dtype
+    return dtype if dtype.itemsize == 2 else None
 
 
-def _verdict(
-    ours: parity.Results,
-    plain: parity.Results,
-    exact: parity.Results,
-    floor: float,
-    kernels: list[str],
-) -> Report:
-    errors = parity.errors(ours, plain, exact, floor, SLACK)
+def _verdict(errors: list[parity.Error], kernels: list[str]) -> Report:
     wrong = [error for error in errors if not error.passes]
     worst = (wrong or sorted(errors, key=lambda error: -error.ours / error.allowed))[0]
     report: Report = {"status": "ok", "kernels": list(dict.fromkeys(kernels))}
@@ -179,18 +215,19 @@ def _times(call: Callable[[], Tensor], device: torch.device) -> Report:
         return {"ms": 1e3 * ours.seconds, "plain_ms": 1e3 * measure(call, device).seconds}
 
 
-def main(device_name: str, precision: str, phase: str, *names: str) -> None:
-    device, dtype = torch.device(device_name), DTYPES[precision]
+def main(device_name: str, precision: str, phase: str, size: str, *names: str) -> None:
+    device, dtype, small = torch.device(device_name), DTYPES[precision], size == "small"
     warnings.simplefilter("error", backend.FallbackWarning)
     for name in names:
         say(started=name)
         try:
             with true_float32(True), torch.cuda.device(device if device.type == "cuda" else -1):
                 if name in MODELS:
-                    report = model_check(name, device, dtype, tuned=phase == "speed")
+                    report = model_check(name, device, dtype, phase == "speed", small)
+                elif phase == "speed":
+                    report = family_speed(name, device, dtype)
                 else:
-                    check = family_speed if phase == "speed" else family_accuracy
-                    report = check(name, device, dtype)
+                    report = family_accuracy(name, device, dtype, small=small)
         except Exception as error:
             traceback.print_exc()
             say(error=f"{type(error).__name__}: {error}".splitlines()[0])

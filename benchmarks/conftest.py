@@ -12,7 +12,8 @@ from benchmarks.case import GPU
 from benchmarks.table import table
 
 SCRATCH = Path(__file__).parents[1] / ".benchmarks"
-COMPILED = SCRATCH / "inductor"
+# What is compiled for the soft GPU must never reach a real card.
+COMPILED = Path(os.environ.get("SOFT_GPU_BUILD", SCRATCH)) / "inductor"
 
 
 class Record:
@@ -22,7 +23,8 @@ class Record:
         self.machine = machine.description()
         name = re.sub(r"\W+", "-", f"{self.machine['device']} {self.machine['torch']}").lower()
         chosen = config.getoption("results")
-        self.path = chosen or SCRATCH / f"{name}{'-sweep' * bool(config.getoption('sweep'))}.json"
+        name += "".join(f"-{kind}" for kind in ("sweep", "small") if config.getoption(kind))
+        self.path = chosen or SCRATCH / f"{name}.json"
         self.saved, self.fresh = {}, {}
         if self.path.exists():
             before, saved = results.load(self.path)
@@ -54,13 +56,14 @@ def pytest_addoption(parser):
     add("--results", type=Path, metavar="FILE", help="the JSON file to add the results to")
     add("--resume", action="store_true", help="skip the settings that the results file has")
     add("--headline", action="store_true", help="only the settings that the README is about")
+    add("--small", action="store_true", help="one tiny setting of each case, to see that all run")
     add("--sweep", type=int, metavar="N", help="time N untuned settings of each case instead")
     add("--compile-only", action="store_true", help="only fill the compilers' caches: use with -n")
 
 
 def pytest_configure(config):
     os.environ.update(
-        TORCHINDUCTOR_CACHE_DIR=str(COMPILED), TRITON_CACHE_DIR=str(COMPILED / "triton")
+        TORCHINDUCTOR_CACHE_DIR=str(COMPILED), TRITON_CACHE_DIR=str(COMPILED.with_name("triton"))
     )
     os.environ.setdefault("STEREO_ACCEL_TUNE", "all")  # one run makes many first calls in a row
     if config.getoption("compile_only") and hasattr(config, "workerinput"):

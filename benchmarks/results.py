@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.case import Setting
 from stereo_accel.io import atomic_write
 
 FORMAT_VERSION = 1
@@ -36,6 +37,12 @@ class Result:
     """The time that the machine's measured arithmetic or bandwidth alone would need."""
     complete: bool = False
     measurements: list[Measurement] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, setting: Setting, floor_ms: float) -> "Result":
+        case, layout = setting.case, "NHWC" if setting.channels_last else "NCHW"
+        fields = str(setting.shape), setting.mode, setting.dtype, layout
+        return cls(case.group, case.name, *fields, floor_ms=floor_ms)
 
 
 class Comparison(NamedTuple):

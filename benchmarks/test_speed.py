@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import machine
 from benchmarks.case import DEVICE, GPU, OURS, PLAIN
-from benchmarks.cases import headline_settings, standard_settings, swept_settings
+from benchmarks.cases import headline_settings, small_settings, standard_settings, swept_settings
 from benchmarks.entry import Entry, switches
 from benchmarks.results import Measurement, Result
 from benchmarks.truth import checked_error, truth
@@ -21,6 +21,7 @@ def pytest_generate_tests(metafunc):
     config, runs = metafunc.config, []
     count, compiling = config.getoption("sweep"), config.getoption("compile_only")
     settings = headline_settings() if config.getoption("headline") else standard_settings()
+    settings = small_settings() if config.getoption("small") else settings
     for setting in swept_settings(count) if count else settings:
         graphs = [False, True] if GPU and not compiling else [False]
         contestants = [OURS, *setting.case.stock] if GPU else [OURS]
@@ -66,15 +67,15 @@ def repeats(call, rough_seconds):
     return ROUNDS, min(int(ROUND_SECONDS / (machine.clock() - start)) + 1, MOST_ITERATIONS)
 
 
-def blank_result(setting):
+def blank_result(setting, small):
+    if small:  # measuring the machine's limits would take longer than everything else
+        return Result.of(setting, 0.0)
     work = truth(setting)
     floor = max(
         work.flops / machine.flops_per_second(setting.dtype),
         work.least_bytes / machine.bytes_per_second(),
     )
-    case, layout = setting.case, "NHWC" if setting.channels_last else "NCHW"
-    fields = (str(setting.shape), setting.mode, setting.dtype, layout)
-    return Result(case.group, case.name, *fields, floor_ms=1e3 * floor)
+    return Result.of(setting, 1e3 * floor)
 
 
 # On a GPU a fallback would time plain PyTorch under our name, so it raises.
@@ -83,6 +84,7 @@ def blank_result(setting):
 def test_speed(benchmark, record, pytestconfig, setting, contestant, graph):
     if pytestconfig.getoption("resume") and str(setting) in record.finished:
         pytest.skip("already in the results file")
+    small = pytestconfig.getoption("small")
     try:
         if pytestconfig.getoption("compile_only"):
             release()
@@ -90,14 +92,14 @@ def test_speed(benchmark, record, pytestconfig, setting, contestant, graph):
                 benchmark.pedantic(Entry(setting, contestant))
             return
         with switches(OURS):
-            result = blank_result(setting)
+            result = blank_result(setting, small)
         with switches(contestant):
             entry, error, first = prepared(setting, contestant)
             call = machine.captured(entry) if graph else entry
-            rounds, iterations = repeats(call, first.seconds)
+            rounds, iterations = (1, 1) if small else repeats(call, first.seconds)
             benchmark.group = str(setting)
             benchmark.pedantic(call, rounds=rounds, iterations=iterations)
-            host = 1e3 * machine.host_seconds(entry) if GPU and not graph else None
+            host = 1e3 * machine.host_seconds(entry) if GPU and not (graph or small) else None
         if not benchmark.disabled:
             milliseconds, peak = 1e3 * benchmark.stats["median"], first.peak_bytes / 2**20
             benchmark.extra_info.update(peak_mib=peak, error=error, floor_ms=result.floor_ms)

@@ -30,8 +30,8 @@ def timed(benchmark, record, pytestconfig):
         key = f"waiting-{name}"
         if pytestconfig.getoption("compile_only"):
             pytest.skip("has no rival to compile")
-        if pytestconfig.getoption("headline"):
-            pytest.skip("is not a headline")
+        if pytestconfig.getoption("headline") or pytestconfig.getoption("small"):
+            pytest.skip("is not one of the chosen settings")
         if pytestconfig.getoption("resume") and key in record.finished:
             pytest.skip("already in the results file")
         benchmark.group = key

@@ -38,6 +38,12 @@ UNTUNED = shapes(
     "1x1080x1920 1x2160x3840"
 )
 UNTUNED_ON_CPU = shapes("1x33x47 2x37x65 4x32x32 1x32x161")
+SMALL = {
+    "operator": Shape(1, 16, 64),
+    "module": Shape(2, 16, 32),
+    "model": Shape(2, 32, 32),
+    "accelerated": Shape(2, 64, 128),
+}
 
 
 def standard_settings() -> Iterator[Setting]:
@@ -52,11 +58,22 @@ def standard_settings() -> Iterator[Setting]:
                 yield from (Setting(case, shape, mode, "fp32", False) for shape in sizes)
 
 
+def named_setting(line: str) -> Setting:
+    """Such as "model-NAFSSR-S 1x270x480 forward"."""
+    name, size, mode = line.split()
+    (case,) = (case for case in CASES if f"{case.group}-{case.name}" == name)
+    return Setting(case, *shapes(size), mode, "bf16" if GPU else "fp32", GPU)
+
+
 def headline_settings() -> Iterator[Setting]:
-    by_name = {f"{case.group}-{case.name}": case for case in CASES}
-    for line in (HEADLINES if GPU else HEADLINES_ON_CPU).strip().splitlines():
-        name, size, mode = line.split()
-        yield Setting(by_name[name], *shapes(size), mode, "bf16" if GPU else "fp32", GPU)
+    return map(named_setting, (HEADLINES if GPU else HEADLINES_ON_CPU).strip().splitlines())
+
+
+def small_settings() -> Iterator[Setting]:
+    """One tiny setting of each case, in its last mode, to show that every contestant runs."""
+    for case in CASES:
+        shape = case.small[0] if case.group == "accelerated" and case.small else SMALL[case.group]
+        yield Setting(case, shape, modes(case)[-1], "bf16" if GPU else "fp32", GPU)
 
 
 def swept_settings(count: int) -> Iterator[Setting]:

@@ -1,0 +1,98 @@
+"""Estimates our time on a card, without one, beside stock PyTorch's measured time on an H100.
+
+    python -m benchmarks.estimate                            the headline table
+    python -m benchmarks.estimate NAFSSR-S --profile mix     each kernel, and `mix` line by line
+    python -m benchmarks.estimate --sweep 2 --card 4090      settings that nobody tuned for
+
+It runs itself on the soft GPU, with the default tiles. An estimate is not a measurement:
+docs/soft-gpu.md gives the method and its error.
+"""
+
+import argparse
+import csv
+import gc
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import results, soft_gpu_process
+from benchmarks.case import OURS, PLAIN, Setting
+from benchmarks.cases import named_setting, swept_settings
+from benchmarks.entry import Entry, switches
+from benchmarks.results import Measurement, Result
+from benchmarks.table import table
+
+MEASURED_RIVALS = Path(__file__).parent / "data" / "h100-stock.tsv"
+ARCHITECTURES = {"H100": "90", "A100": "80", "4090": "89"}
+
+
+def measured_rivals() -> dict[Setting, list[Measurement]]:
+    found = {}
+    with MEASURED_RIVALS.open() as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            memory = float(row["stock_mib"]) if row["stock_mib"] else None
+            rivals = [Measurement("stock", True, float(row["stock_ms"]), memory)]
+            if row["published_ms"]:
+                rivals.append(Measurement(PLAIN, False, float(row["published_ms"])))
+            found[named_setting(row["setting"])] = rivals
+    return found
+
+
+def estimate(setting: Setting, card: str, profile: str | None) -> Result:
+    from soft_gpu import estimator
+
+    with switches(OURS):
+        entry = Entry(setting)
+        entry()  # so that the optimiser has its state
+        for parameter in entry.parameters:
+            parameter.grad = None
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        launches = estimator.profile(entry)
+    peak = (torch.cuda.max_memory_allocated() - before) / 2**20
+    if profile is not None:
+        estimator.report(launches, card, profile)
+    estimates = estimator.estimate(launches, card)
+    milliseconds = sum(each.microseconds for each in estimates) / 1e3
+    floors = (max(each.floors.get(pipe, 0) for pipe in ("tensor", "DRAM")) for each in estimates)
+    result = Result.of(setting, floor_ms=sum(floors) / 1e3)
+    result.measurements.append(Measurement(OURS, True, milliseconds, peak))
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("match", nargs="?", default="", help="a pattern for the settings' names")
+    parser.add_argument("--card", choices=ARCHITECTURES, default="H100")
+    parser.add_argument("--profile", nargs="?", const="", metavar="KERNELS", help="list kernels")
+    parser.add_argument("--sweep", type=int, metavar="N", help="N untuned settings of each case")
+    parser.add_argument("--results", type=Path, metavar="FILE", help="save the table as JSON")
+    arguments = parser.parse_args()
+    card = arguments.card
+    soft_gpu_process.enter(SOFT_GPU_ARCH=ARCHITECTURES[card], SOFT_GPU_SAMPLE="8")
+    os.environ["STEREO_ACCEL_TUNE"] = "0"
+
+    rivals, found = measured_rivals(), {}
+    for setting in swept_settings(arguments.sweep) if arguments.sweep else rivals:
+        if not re.search(arguments.match, str(setting)):
+            continue
+        print(setting, file=sys.stderr, flush=True)
+        found[str(setting)] = result = estimate(setting, card, arguments.profile)
+        result.measurements += rivals.get(setting, []) if card == "H100" else []
+        gc.collect()
+        torch.cuda.empty_cache()
+        if arguments.results:
+            device = f"{card}: our time estimated, the rivals' measured"
+            results.save(arguments.results, {"device": device, "torch": torch.__version__}, found)
+    print(table(found))
+    print(f"\nOur times are estimates for the {card}. Any rival's were measured on an H100.")
+
+
+if __name__ == "__main__":
+    main()

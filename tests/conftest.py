@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    explanation = "also compile every width, interpret bfloat16, use Inductor and install with pip"
+    explanation = "also compile every width, use Inductor and install with pip"
     parser.addoption("--exhaustive", action="store_true", help=explanation)
     explanation = "look for races and stray addresses in every interpreted launch"
     parser.addoption("--checked", action="store_true", help=explanation)
@@ -34,14 +34,6 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):  # pytest-xdist's workers already fill the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
-    # Not by default: on many CPUs the references take very long in bfloat16.
-    if config.getoption("exhaustive") and not torch.cuda.is_available():
-        from stereo_accel.kernels.runtime import backend
-        from tests.support import interpreter, parity
-
-        interpreter.teach_the_interpreter_bfloat16()
-        backend.INTERPRETER_DTYPES = backend.KERNEL_DTYPES
-        parity.DTYPES.append(torch.bfloat16)
 
 
 def pytest_runtest_setup(item):

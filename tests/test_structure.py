@@ -4,6 +4,8 @@ import ast
 import graphlib
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -40,6 +42,15 @@ def test_imports_point_one_way_and_form_no_cycle():
     for module, imported in graph.items():
         own, *others = (rank.get(".".join(name.split(".")[:2])) for name in (module, *imported))
         assert own is None or all(other is None or other <= own for other in others), module
+
+
+def test_importing_loads_only_the_kernels_modules_and_models():
+    script = "import sys, stereo_accel; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    ours = {name.split(".")[1] for name in loaded if name.startswith("stereo_accel.")}
+    assert ours - {"_C"} == {"kernels", "ops", "nn", "models"}
+    assert not {"PIL", "imagecodecs", "matplotlib", "safetensors", "scipy", "skimage"} & {*loaded}
+    assert all(getattr(sa, name) for name in sa.__all__)
 
 
 def test_no_function_shadows_its_module_and_ops_holds_only_what_is_public():

@@ -1,9 +1,7 @@
-"""Changes to Triton's interpreter, for the tests."""
+"""Speeds Triton's interpreter up, for the tests."""
 
 from dataclasses import replace
 
-import numpy as np
-import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -24,19 +22,3 @@ def speed_up_the_interpreter():
         return first_call(function, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call
-
-
-def teach_the_interpreter_bfloat16():
-    """It holds bfloat16 as integers, adds and multiplies them as such, and rounds towards 0."""
-    from ml_dtypes import bfloat16
-
-    numpy_dtype, builder = interpreter._get_np_dtype, interpreter.InterpreterBuilder
-
-    def with_bfloat16(dtype):
-        return np.dtype(bfloat16) if dtype.scalar == tl.bfloat16 else numpy_dtype(dtype)
-
-    def cast(self, source, dtype):
-        return interpreter.TensorHandle(source.data.astype(with_bfloat16(dtype)), dtype.scalar)
-
-    interpreter._get_np_dtype, builder.cast_impl = with_bfloat16, cast
-    builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)

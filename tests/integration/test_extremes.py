@@ -96,6 +96,7 @@ def test_the_references_memory_grows_with_the_image_not_its_width_squared(subjec
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(1, 70_000, 4), (70_000, 2, 2)], ids=["rows", "batch"])
 def test_more_rows_and_patches_than_a_grid_dimension_holds(subject, size):
     inputs = subject.inputs(*size)
@@ -118,6 +119,8 @@ def test_more_rows_and_patches_than_a_grid_dimension_holds(subject, size):
 )
 @pytest.mark.unchecked
 def test_the_last_image_of_a_batch_past_two_to_the_31_elements(build, monkeypatch):
+    if GPU and torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB of free memory")
     function, last = build(), Subject("SCAM").inputs(1, 4, 8)[0].repeat(1, 2, 1, 1).half()
     if not GPU:
         # Only each launch's last programs run, and memory that they do not touch is never mapped.

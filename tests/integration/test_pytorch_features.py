@@ -156,6 +156,7 @@ def test_a_cuda_graph_replays_both_passes_on_a_side_stream(subject):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_nothing_waits_for_the_gpu_and_gradients_repeat(subject):
     inputs = subject.inputs(4, 33, 150)
     with subject.kernels(), torch.backends.cudnn.flags(enabled=True, deterministic=True):

@@ -4,8 +4,8 @@
   2  the inference headlines, tuned and beside stock PyTorch; then compute-sanitizer
   3  the training headlines; then the tests on every other candidate
 
-Each starts by building the extension, and none needs another's caches or a network. The tuning
-table, the benchmark data and the chart are written in place, and copied with the logs to --output.
+Each starts by building the extension, and none needs another's caches or a network. The benchmark
+data and the chart are written in place, and copied to --output with the logs and tuning's timings.
 """
 
 import argparse
@@ -24,8 +24,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import chart, machine, results
-from stereo_accel.io import atomic_write
-from stereo_accel.kernels.runtime import records
+from stereo_accel.kernels.runtime import tuning_cache
 from stereo_accel.kernels.runtime.card import Card, card_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -121,24 +120,14 @@ def perform(step: Step, seconds: float, log: Path, environment: dict[str, str]) 
     return "failed" if status else "passed"
 
 
-def update_table(card: Card, table: Path) -> None:
-    """Add this card's choices that were timed on inputs large enough to fill it."""
-    timed = {record.key: record.winner for record in records.kept(card) if record.basis == "timed"}
-    if timed:
-        content = json.loads(table.read_text())
-        known = content.get(f"sm_{card.arch}", {}).get("choices", {})
-        content[f"sm_{card.arch}"] = {"card": card.name, "choices": known | timed}
-        with atomic_write(table) as temporary:
-            temporary.write_text(json.dumps(content, indent=1, sort_keys=True) + "\n")
-
-
 def save(card: Card, data: Path, output: Path) -> None:
-    update_table(card, records.TABLE)
+    timings = [record._asdict() for record in tuning_cache.kept(card)]
+    (output / "tuning.json").write_text(json.dumps(timings, indent=1) + "\n")
     if data.exists():
         description, measured = results.load(data)
         if any(each.over_best_rival for each in results.comparisons(measured)):
             chart.draw(description, measured, ["model", "operator"]).savefig(CHART, dpi=130)
-    for path in filter(Path.exists, (records.TABLE, data, CHART)):
+    for path in filter(Path.exists, (data, CHART)):
         copy = output / path.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)

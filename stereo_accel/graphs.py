@@ -5,18 +5,19 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from stereo_accel.kernels.runtime import backend, private, tuning
+from stereo_accel.kernels.runtime import backend, private, recording, tuning
+from stereo_accel.kernels.runtime.gradients import wants_gradient
 from stereo_accel.kernels.runtime.snapshot import Snapshot
 
-_MOST_KINDS_OF_CALL = 256
+_MOST_SIGNATURES = 256
 _one_capture_at_a_time = threading.Lock()
 
 
@@ -37,20 +38,21 @@ def graphed(
     A replay repeats the GPU's work and none of Python's: `function` must not read a tensor's value,
     and what changes between calls, such as a learning rate, must be a tensor changed in place.
     Call a model under `torch.no_grad()`; to train, graph the whole step that calls `backward`.
-    A model is recorded again after an edit, and gets ordinary calls while it has a hook that was
+    A model is captured again after an edit, and gets ordinary calls while it has a hook that was
     added since it was graphed.
 
     Args:
         function: A module, or any callable whose other arguments than tensors are hashable.
-        warmup: How many calls with one set of shapes are ordinary ones. The next is recorded, and
-            the rest replay it. `DistributedDataParallel` needs 11.
-        limit: How many recordings are kept. One that has fallen out of use makes way for a new one.
-        memory: How many bytes of GPU memory the recordings may hold together between calls.
-        stream: The side stream to record on. `DistributedDataParallel` needs the one that it was
+        warmup: How many calls with one set of shapes are ordinary ones. The next is captured, and
+            the rest replay it. `DistributedDataParallel` needs 11. A thread captures only after
+            it has made one of the ordinary calls itself.
+        limit: How many graphs are kept. One that has fallen out of use makes way for a new one.
+        memory: How many bytes of GPU memory the graphs may hold together between calls.
+        stream: The side stream to capture on. `DistributedDataParallel` needs the one that it was
             built on.
 
     Returns:
-        A callable with `function`'s arguments and results. Its `release()` frees the recordings.
+        A callable with `function`'s arguments and results. Its `release()` frees the graphs.
 
     Example:
         >>> fast = sa.graphed(torch.nn.Linear(4, 2))
@@ -66,21 +68,23 @@ def graphed(
     return Graphed(function, warmup, limit, memory, stream)
 
 
+class _Graph(NamedTuple):
+    cuda: torch.cuda.CUDAGraph
+    inputs: list[Any]
+    outputs: Any
+    constants: list[Tensor]  # the model's tensors, which it reads even if the model drops them
+
+
 @dataclass(eq=False)
-class _Recording:
-    """One kind of call. What is known of it outlives its graph."""
+class _Entry:
+    """What is known about the calls that have one signature. It outlives their graph."""
 
     calls: int = 0
     last_call: int = -1
     size: float = 0
-    graph: torch.cuda.CUDAGraph | None = None
-    inputs: list[Any] = field(default_factory=list)
-    outputs: Any = None
-    constants: list[Tensor] = field(default_factory=list)
-    """The model's tensors, which the graph reads even if the model has since let one go."""
-
-    def release(self) -> None:
-        self.graph, self.inputs, self.outputs, self.constants = None, [], None, []
+    graph: _Graph | None = None
+    # cuDNN's and cuBLAS's handles and plans belong to a thread, and cannot be made in a capture.
+    thread: threading.local = field(default_factory=threading.local)
 
 
 class Graphed:
@@ -95,162 +99,127 @@ class Graphed:
         stream: torch.cuda.Stream | None = None,
     ) -> None:
         self.function, self.warmup, self.limit, self.memory = function, warmup, limit, memory
-        self._streams = {stream.device: stream} if stream else {}
-        self._callers: dict[torch.device, torch.cuda.Stream] = {}
+        self._streams = {stream.device_index: stream} if stream else {}
+        self._callers: dict[int, torch.cuda.Stream] = {}
         self._models = [function] if isinstance(function, nn.Module) else []
         self._first_hooks = Snapshot(self._models).hooks
         self._snapshot = Snapshot([])  # so that a model which stays on the CPU is not held twice
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._entries: dict[Hashable, _Entry] = {}  # in the order of their last use
         self._clock = count()
-        self._lock = threading.RLock()  # a recording has one set of inputs and outputs
+        self._lock = threading.RLock()  # a graph has one set of inputs and outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.function, self.warmup, self.limit, self.memory)
 
     def release(self) -> None:
-        """Free every recording and its memory. Later calls warm up and record again.
+        """Free every graph and its memory. Later calls warm up and capture again.
 
         A graph that holds NCCL's work has to be released before `destroy_process_group`.
         """
         with self._lock:
-            for recording in self._recordings.values():
-                recording.release()
-            self._recordings = {}
+            while self._entries:
+                self._entries.popitem()[1].graph = None  # a traceback may still hold the entry
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = private.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-        def call(inputs: list[Any]) -> Any:
-            args, kwargs = private.tree_unflatten(inputs, structure)
-            outputs = _on_tensors(Tensor.detach, self.function(*args, **kwargs))
-            if not self._snapshot.holds(self._models):  # what a model does to itself is no edit
-                self._snapshot = Snapshot(self._models)
-            return outputs
-
         if _on_one_gpu(tensors):
-            with self._lock:
-                if not self._snapshot.holds(self._models):
+            with self._lock, torch.cuda.device(tensors[0].device):
+                if not self._snapshot.is_current(self._models):
                     self.release()
                     self._snapshot = Snapshot(self._models)
                 if self._may_replay(tensors):
-                    device = tensors[0].device
-                    key = (structure, *map(_describe, leaves), *_switches())
-                    with torch.cuda.device(device):
-                        return self._run(self._find(key), call, leaves, self._side_stream(device))
+                    return self._run(self._find(leaves, structure), (args, kwargs), tensors)
         return self.function(*args, **kwargs)
 
     def _may_replay(self, tensors: list[Tensor]) -> bool:
-        if torch.is_grad_enabled() and any(
-            tensor.requires_grad for tensor in tensors + self._snapshot.tensors
-        ):
-            reason = (
-                "it has to record gradients: use torch.no_grad(), or graph the whole step that "
-                "calls backward"
-            )
-        elif self._snapshot.hooks - self._first_hooks or (
-            self._models and private.has_global_hooks()
-        ):
+        new_hooks = self._snapshot.hooks - self._first_hooks
+        if wants_gradient(*tensors, *self._snapshot.tensors):
+            reason = "it needs gradients: use torch.no_grad(), or graph the whole training step"
+        elif self._models and (new_hooks or private.has_global_hooks()):
             reason = "the model has gained a hook, which a replay would not run"
         else:
             return True
         warnings.warn(f"this call is not replayed, because {reason}", stacklevel=3)
         return False
 
-    def _find(self, key: Hashable) -> _Recording:
-        """The recordings are kept in the order of their last use."""
-        self._recordings[key] = (
-            self._recordings.pop(key) if key in self._recordings else _Recording()
-        )
-        if len(self._recordings) > _MOST_KINDS_OF_CALL + self.limit:
-            del self._recordings[next(k for k, r in self._recordings.items() if r.graph is None)]
-        return self._recordings[key]
+    def _find(self, leaves: list[Any], structure: Any) -> _Entry:
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        modes = autocast, torch.is_inference_mode_enabled(), tuning.settings()
+        key = repr(structure), *map(_describe, leaves), modes
+        self._entries[key] = entry = self._entries.pop(key, None) or _Entry()
+        if len(self._entries) > _MOST_SIGNATURES + self.limit:
+            del self._entries[next(k for k, each in self._entries.items() if each.graph is None)]
+        return entry
 
-    def _side_stream(self, device: torch.device) -> torch.cuda.Stream:
+    def _run(self, entry: _Entry, arguments: tuple, tensors: list[Tensor]) -> Any:
         current = torch.cuda.current_stream()
-        if self._callers.setdefault(device, current) != current:
-            current.wait_stream(self._callers[device])  # it may still be reading the outputs
-            self._callers[device] = current
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream()
-        return self._streams[device]
+        if (previous := self._callers.get(current.device_index, current)) != current:
+            current.wait_stream(previous)  # it may still be reading the outputs
+        self._callers[current.device_index] = current
 
-    def _run(
-        self,
-        recording: _Recording,
-        call: Callable[[list[Any]], Any],
-        leaves: list[Any],
-        stream: torch.cuda.Stream,
-    ) -> Any:
-        previous_call, recording.last_call = recording.last_call, next(self._clock)
-        if recording.graph is None:
-            if recording.calls < self.warmup or not self._make_room(recording, previous_call):
-                return self._warm_up(recording, call, leaves, stream)
-            self._record(recording, call, leaves, stream)
-        if recording.graph is None:
-            return self._warm_up(recording, call, leaves, stream)
-        for slot, leaf in zip(recording.inputs, leaves, strict=True):
-            if isinstance(slot, Tensor):
-                slot.copy_(leaf)
-        recording.graph.replay()
-        outputs = _on_tensors(Tensor.clone, recording.outputs)
-        # Only now is a new recording's size known.
-        if not self._make_room(recording, recording.last_call):
-            recording.release()
+        previous_call, entry.last_call = entry.last_call, next(self._clock)
+        is_warm = entry.calls >= self.warmup and hasattr(entry.thread, "is_warm")
+        if entry.graph is None and is_warm and self._make_room(entry, previous_call):
+            self._capture(entry, arguments)
+        if entry.graph is None:
+            return self._warm_up(entry, arguments)
+        for placeholder, tensor in zip(entry.graph.inputs, tensors, strict=True):
+            placeholder.copy_(tensor)
+        entry.graph.cuda.replay()
+        outputs = _on_tensors(Tensor.clone, entry.graph.outputs)
+        if not self._make_room(entry, entry.last_call):  # only now is a new graph's size known
+            entry.graph = None
         return outputs
 
-    def _make_room(self, recording: _Recording, unused_since: int) -> bool:
-        """Release the oldest graphs until `recording` fits, or else release none.
+    def _make_room(self, entry: _Entry, unused_since: int) -> bool:
+        """Release the oldest graphs until `entry` fits, or else release none.
 
-        Those in use stay, or more sizes than fit, taking turns, would be recorded over and over.
+        Those in use stay. Otherwise sizes that take turns would be captured over and over.
         """
-        others = [r for r in self._recordings.values() if r.graph and r is not recording]
-        for first_kept in range(sum(r.last_call < unused_since for r in others) + 1):
-            kept = [recording, *others[first_kept:]]
-            if len(kept) <= self.limit and sum(r.size for r in kept) <= self.memory:
+        others = [each for each in self._entries.values() if each.graph and each is not entry]
+        for first_kept in range(sum(each.last_call < unused_since for each in others) + 1):
+            kept = [entry, *others[first_kept:]]
+            if len(kept) <= self.limit and sum(each.size for each in kept) <= self.memory:
                 for other in others[:first_kept]:
-                    other.release()
+                    other.graph = None
                 return True
         return False
 
-    def _warm_up(
-        self,
-        recording: _Recording,
-        call: Callable[[list[Any]], Any],
-        leaves: list[Any],
-        stream: torch.cuda.Stream,
-    ) -> Any:
-        with on_side_stream(stream):
-            outputs = call(leaves)
-        recording.calls += 1
+    def _side_stream(self) -> torch.cuda.Stream:
+        if (device := torch.cuda.current_device()) not in self._streams:
+            self._streams[device] = torch.cuda.Stream()
+        return self._streams[device]
+
+    def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        outputs = _on_tensors(Tensor.detach, self.function(*args, **kwargs))
+        if not self._snapshot.is_current(self._models):  # what a model does to itself is no edit
+            self._snapshot = Snapshot(self._models)
         return outputs
 
-    def _record(
-        self,
-        recording: _Recording,
-        call: Callable[[list[Any]], Any],
-        leaves: list[Any],
-        stream: torch.cuda.Stream,
-    ) -> None:
-        inputs = _on_tensors(Tensor.clone, leaves)
-        graph = torch.cuda.CUDAGraph()
-        # Per thread, because a DataLoader pins memory on another one meanwhile.
-        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        # A capture that fails does not leave its stream by itself.
-        with _one_capture_at_a_time, _undisturbed(), on_side_stream(stream), capture:
+    def _warm_up(self, entry: _Entry, arguments: tuple) -> Any:
+        # Autograd remembers streams, so training warms up on the one that it is captured on.
+        # Inference stays on the caller's, because PyTorch caches memory for each stream apart.
+        with on_side_stream(self._side_stream()) if torch.is_grad_enabled() else nullcontext():
+            outputs = self._call(*arguments)
+        entry.calls, entry.thread.is_warm = entry.calls + 1, True
+        return outputs
+
+    def _capture(self, entry: _Entry, arguments: tuple) -> None:
+        arguments = _on_tensors(Tensor.clone, arguments)
+        inputs = [leaf for leaf in private.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        with _capturing(graph := torch.cuda.CUDAGraph(), self._side_stream()):
             before = torch.cuda.memory_reserved()
-            outputs = call(inputs)
-            pool = torch.cuda.memory_reserved() - before
-        recording.size = pool + sum(each.nbytes for each in inputs if isinstance(each, Tensor))
-        recording.graph, recording.inputs, recording.outputs = graph, inputs, outputs
-        recording.constants = self._snapshot.tensors
+            outputs = self._call(*arguments)
+            entry.size = torch.cuda.memory_reserved() - before + sum(t.nbytes for t in inputs)
+        entry.graph = _Graph(graph, inputs, outputs, self._snapshot.tensors)
 
 
 class AutomaticGraphs(Graphed):
-    """A model for inference, replayed from a size's second call wherever nobody could tell.
+    """A model for inference, replayed from a size's second call wherever that changes nothing.
 
     For callers who did not ask for a graph. A model gets ordinary calls while it has a hook, or a
-    layer that is neither PyTorch's nor ours; so does a size whose recording needs over `memory`.
+    layer that is neither PyTorch's nor ours. So does a size whose graph needs over `memory` bytes.
     """
 
     def __init__(
@@ -259,38 +228,34 @@ class AutomaticGraphs(Graphed):
         super().__init__(function, warmup, limit, memory)
 
     def _may_replay(self, tensors: list[Tensor]) -> bool:
-        hooked = self._snapshot.hooks or private.has_global_hooks()
-        return self._snapshot.familiar and not (hooked or torch.is_grad_enabled())
+        return _may_replay_unasked(self._snapshot) and not torch.is_grad_enabled()
 
-    def _warm_up(self, recording: _Recording, *arguments: Any) -> Any:  # type: ignore[override]
+    def _warm_up(self, entry: _Entry, arguments: tuple) -> Any:
         held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        doubts = tuning.doubts()
-        outputs = super()._warm_up(recording, *arguments)
-        # The peak is the user's to reset, so it shows a call's need only if the call raised it,
-        # and did not do so with the copies that a trial makes.
-        if torch.cuda.max_memory_allocated() > peak and tuning.doubts() == doubts:
-            recording.size = max(recording.size, torch.cuda.max_memory_allocated() - held)
+        trials = tuning.trial_count()
+        outputs = super()._warm_up(entry, arguments)
+        # The peak is the user's to reset, so it shows what a call needs only if the call raised
+        # it, and did not do so with the copies that tuning makes.
+        if torch.cuda.max_memory_allocated() > peak and tuning.trial_count() == trials:
+            entry.size = max(entry.size, torch.cuda.max_memory_allocated() - held)
         return outputs
 
-    def _record(self, recording: _Recording, *arguments: Any) -> None:  # type: ignore[override]
+    def _capture(self, entry: _Entry, arguments: tuple) -> None:
         try:
-            super()._record(recording, *arguments)
+            super()._capture(entry, arguments)
         except RuntimeError as error:  # the ordinary call that follows raises any real one again
-            recording.size = math.inf
+            entry.size = math.inf
             if not isinstance(error, torch.OutOfMemoryError):
-                warnings.warn(
-                    f"this size cannot be replayed as a CUDA graph: {error}", stacklevel=2
-                )
+                warnings.warn(f"this size runs without a CUDA graph: {error}", stacklevel=2)
 
 
 def is_known_to_replay(model: nn.Module) -> bool:
-    """Whether `model` runs no Python but PyTorch's and ours, so a replay leaves nothing out."""
-    snapshot = Snapshot([model])
-    return snapshot.familiar and not (snapshot.hooks or private.has_global_hooks())
+    """Whether `model` may become a graph without the user having asked for one."""
+    return _may_replay_unasked(Snapshot([model]))
 
 
-def _on_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    return private.tree_map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+def _may_replay_unasked(snapshot: Snapshot) -> bool:
+    return snapshot.replayable and recording.enabled() and not private.has_global_hooks()
 
 
 @contextmanager
@@ -305,24 +270,35 @@ def on_side_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Hold off three things that spoil a capture.
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Capture `graph`, and hold off the things that would spoil it.
 
-    A weight that autocast had cast earlier would be recorded as a constant, and go stale. The
-    garbage collector could destroy some other graph, and a trial on another thread would wait for
-    the GPU. Either invalidates the capture.
+    A weight that autocast had cast earlier would become a constant, and go stale. The garbage
+    collector could destroy another graph, and another thread's tuning would wait for the GPU.
     """
-    caching, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
-    torch.clear_autocast_cache()
-    torch.set_autocast_cache_enabled(False)
-    gc.disable()
-    try:
-        with tuning.paused():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(caching)
-        if collecting:
-            gc.enable()
+    # Per thread, because a DataLoader pins memory on another one meanwhile.
+    options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
+    # A capture that fails does not leave its stream by itself.
+    with _one_capture_at_a_time, tuning.paused(), on_side_stream(stream):
+        caching, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+        gc.disable()
+        try:
+            # Destroying a graph frees its stream's cuBLAS workspace, even if other graphs use it.
+            # So destroy one first. Ours then allocates a workspace in its own memory pool.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), **options):
+                torch.zeros(1, device="cuda")
+            with torch.cuda.graph(graph, **options):
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+            if collecting:
+                gc.enable()
+
+
+def _on_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return private.tree_map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def _on_one_gpu(tensors: list[Tensor]) -> bool:
@@ -338,12 +314,3 @@ def _describe(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     return type(leaf), leaf
-
-
-def _switches() -> tuple[Any, ...]:
-    """The settings of the process that change what a call launches."""
-    return (
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        torch.is_inference_mode_enabled(),
-        tuning.settings(),
-    )

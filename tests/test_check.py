@@ -14,7 +14,7 @@ import stereo_accel as sa
 from stereo_accel.cli import main
 from stereo_accel.cli.check import parity, supervisor, worker
 from stereo_accel.cli.check.families import FAMILIES, MODELS
-from stereo_accel.kernels.runtime import card, launch, records, tuning
+from stereo_accel.kernels.runtime import card, launch, tuning, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
 from tests.support.checked_interpreter import Checker
 from tests.support.parity import DEVICE, GPU, poisoned_memory
@@ -71,19 +71,19 @@ def test_the_resident_mix_of_older_cards(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_models_run_on_motorcycle_through_tuning(name, tmp_path, monkeypatch, pytestconfig):
-    if not GPU and not pytestconfig.getoption("exhaustive"):
-        pytest.skip("takes minutes in the interpreter: use --exhaustive")
+def test_the_models_run_on_motorcycle_through_tuning(name, tmp_path, monkeypatch):
+    if not GPU:
+        pytest.skip("only a GPU is tuned")
     monkeypatch.setenv("STEREO_ACCEL_TUNE", "all")
     monkeypatch.setenv("STEREO_ACCEL_CACHE", str(tmp_path))
-    times = iter(range(10**6, 0, -1))  # so that in the interpreter the last candidate wins
-    monkeypatch.setitem(tuning.TIMERS, "cpu", lambda run: 1.5 ** (next(times) % 1000))
     try:
         report = worker.model_check(name, CARD, HALF, tuned=True)
     finally:
         tuning.forget()
     assert report["status"] == "ok", report["why"]
-    outcomes = [each for record in records.kept(card_of(CARD)) for each in record.results.values()]
+    outcomes = [
+        each for record in tuning_cache.kept(card_of(CARD)) for each in record.results.values()
+    ]
     assert outcomes
     assert "disagrees" not in outcomes
 

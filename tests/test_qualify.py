@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import qualify, results
 from benchmarks.results import Measurement, Result
-from stereo_accel.kernels.runtime import records
+from stereo_accel.kernels.runtime import tuning_cache
 from stereo_accel.kernels.runtime.card import Card
 
 CARD = Card("Some Card", 89, 128)
@@ -21,10 +21,7 @@ def test_a_runs_steps_fit_in_ten_minutes(run, tmp_path):
 def test_it_goes_on_past_failures_and_saves_what_it_has(tmp_path, monkeypatch):
     root, output = tmp_path / "checkout", tmp_path / "output"
     root.mkdir(), output.mkdir()
-    table = root / "tuned.json"
-    table.write_text('{"sm_90": {"card": "Another", "choices": {"old": "a"}}}')
     monkeypatch.setenv("STEREO_ACCEL_CACHE", str(tmp_path))
-    monkeypatch.setattr(records, "TABLE", table)
     for name, value in {
         "ROOT": root,
         "CHART": root / "speed.png",
@@ -32,8 +29,7 @@ def test_it_goes_on_past_failures_and_saves_what_it_has(tmp_path, monkeypatch):
         "GRACE": 0,
     }.items():
         monkeypatch.setattr(qualify, name, value)
-    records.keep(CARD, records.Record("large", "b", "timed", {}))
-    records.keep(CARD, records.Record("small", "c", "timed on a small input", {}))
+    tuning_cache.keep(CARD, tuning_cache.Record("key", "b", {"b": 1.0}))
 
     def steps(run, output, data):
         times = [Measurement("ours", True, 1), Measurement("compiled", True, 3)]
@@ -53,9 +49,6 @@ def test_it_goes_on_past_failures_and_saves_what_it_has(tmp_path, monkeypatch):
     assert [text.partition(":")[0] for text in outcomes.values()] == [
         "failed", "ran out of time", "could not start", "passed",
     ]  # fmt: skip
-    assert json.loads((output / "tuned.json").read_text()) == {
-        "sm_89": {"card": "Some Card", "choices": {"large": "b"}},
-        "sm_90": {"card": "Another", "choices": {"old": "a"}},
-    }
+    assert [each["winner"] for each in json.loads((output / "tuning.json").read_text())] == ["b"]
     assert (output / "speed.png").exists()
     assert len(list((output / "benchmarks" / "data").glob("some-card-*.json"))) == 1

@@ -1,20 +1,22 @@
-"""Choosing among candidates, with real launches and a timer that the tests set."""
+"""Choosing among candidates, with real launches and times that the tests set."""
 
-import json
 import threading
+from functools import partial
 
 import pytest
 import torch
+import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import stereo_accel as sa
-from stereo_accel.kernels.runtime import allowance, records, trials, tuning
+from stereo_accel.kernels.runtime import trials, tuning, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
 from stereo_accel.kernels.runtime.launch import cdiv, triton_kernel
 from tests.support.parity import DEVICE
 
-CARD = card_of(torch.empty(0, device=DEVICE).device)
+GPU = torch.device("cuda", 0)
 
 
 @triton_kernel(
@@ -48,10 +50,13 @@ class Bench:
     def __init__(self):
         self.timed, self.times = 0, None
 
-    def __call__(self, run):
+    def __call__(self, runs):
+        return {label: self.time(run) for label, run in runs.items()}
+
+    def time(self, run):
         run(), run()
         self.timed += 1
-        return self.times.pop(0) if self.times else 0.5**self.timed
+        return [self.times.pop(0) if self.times else 0.5**self.timed] * trials.ROUNDS
 
     def launch(self, faults=("", "", ""), count=40, **options):
         """The tile that ran, whose results have been checked."""
@@ -67,18 +72,23 @@ class Bench:
 
 
 @pytest.fixture
-def bench(monkeypatch, tmp_path):
+def tuning_on(monkeypatch, tmp_path):
     monkeypatch.setenv("STEREO_ACCEL_TUNE", "1")
     monkeypatch.setenv("STEREO_ACCEL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setitem(tuning.TIMERS, DEVICE, Bench())
     monkeypatch.setattr(tuning, "SMALL_INPUT", 30)
-    monkeypatch.setattr(records, "TABLE", tmp_path / "table.json")
-    records.TABLE.write_text("{}")
+    monkeypatch.setattr(tuning, "BUDGET", {"tiles": 1e3, "contests": 1e3})
     tuning.forget()
-    yield tuning.TIMERS[DEVICE]
+    yield
     tuning.forget()
 
 
+@pytest.fixture
+def bench(tuning_on, monkeypatch):
+    monkeypatch.setattr(trials, "time_in_turns", Bench())
+    return trials.time_in_turns
+
+
+@pytest.mark.gpu
 def test_the_fastest_wins_once_for_every_size_and_process(bench):
     bench.times = [3, 1, 2]
     assert bench.launch() == 32
@@ -88,77 +98,100 @@ def test_the_fastest_wins_once_for_every_size_and_process(bench):
     assert bench.timed == 3
 
 
+@pytest.mark.gpu
 def test_a_trial_keeps_its_backward_pass_on_the_thread_that_holds_the_lock(bench):
-    def trial(timer):
-        return {"default": 2.0, "other": 3.0 if torch.autograd.is_multithreading_enabled() else 1.0}
+    seen = []
+    doubling(kernel=lambda x: seen.append(torch.autograd.is_multithreading_enabled()) or 2 * x)(
+        torch.ones(40)
+    )
+    assert seen and not any(seen)
 
-    device = torch.empty(0, device=DEVICE).device
-    assert tuning.choose("key", ["default", "other"], device, trial).label == "other"
+
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [([0.99] * 10, "default"), ([0.5] * 7 + [1.1] * 3, "default"), ([0.9] * 8 + [5] * 2, "other")],
+)
+def test_only_a_clear_and_repeated_win_replaces_the_default(times, winner):
+    assert trials.winner({"default": [1] * 10, "other": times}, "default") == winner
 
 
-def test_noise_does_not_unseat_the_default(bench):
-    bench.times = [1, 0.99, 1.01]
-    assert bench.launch() == 16
+@pytest.mark.gpu
+def test_the_card_is_warmed_up_and_the_order_alternates(tuning_on, monkeypatch):
+    monkeypatch.setattr(trials, "FLUSHED_BYTES", 64)
+    order = []
+    times = trials.time_in_turns({label: partial(order.append, label) for label in "ab"})
+    assert "".join(order).endswith("ab" + "abba" * 5)
+    assert [len(each) for each in times.values()] == [10, 10]
+    assert Bench().launch() in (16, 32, 64)
+    (record,) = tuning_cache.kept(card_of(GPU))
+    assert all(milliseconds > 0 for milliseconds in record.results.values())
 
 
 @pytest.mark.parametrize("fault", ["wrong", "short", "unfit"])
+@pytest.mark.gpu
 def test_a_faulty_candidate_cannot_win(bench, fault):
     assert bench.launch(("", "", fault)) == 32
-    (record,) = records.kept(CARD)
+    (record,) = tuning_cache.kept(card_of(GPU))
     assert isinstance(record.results[f"BLOCK=64 FAULT={fault}"], str)
 
 
+@pytest.mark.gpu
 def test_a_miscompiled_default_is_outvoted(bench):
     assert bench.launch(("wrong", "", "")) == 64
 
 
-def test_a_small_inputs_choice_gives_way_to_a_large_ones(bench):
-    bench.times = [3, 1, 2, 3, 2, 1]
-    assert [bench.launch(count=n) for n in (9, 20, 40, 9, 99)] == [32, 32, 64, 64, 64]
-    assert bench.timed == 6
+@pytest.mark.gpu
+def test_small_inputs_are_not_timed(bench):
+    assert [bench.launch(count=n) for n in (9, 20, 40, 9, 99)] == [16, 16, 64, 64, 64]
+    assert bench.timed == 3
 
 
+@pytest.mark.gpu
 def test_a_skipped_launch_is_not_timed(bench):
     gain = torch.zeros(1, device=DEVICE)
     assert [bench.launch(gain=gain), bench.launch(gain=gain + 1)] == [16, 64]
 
 
-def test_the_packages_table_spares_the_timing(bench):
-    bench.launch()
-    (record,) = records.kept(CARD)
-    next(records.folder(CARD).iterdir()).unlink()
-    records.TABLE = records.TABLE.with_name("filled.json")
-    choices = {record.key: "BLOCK=32 FAULT="}
-    records.TABLE.write_text(json.dumps({f"sm_{CARD.arch}": {"choices": choices}}))
-    tuning.forget()
-    assert (bench.launch(), bench.timed) == (32, 3)
+@pytest.mark.gpu
+def test_a_change_to_the_kernels_source_is_timed_again(bench, monkeypatch, tmp_path):
+    for index, source in enumerate(["one", "one", "two"]):
+        (folder := tmp_path / str(index)).mkdir()
+        (folder / "kernels.py").write_text(source)
+        monkeypatch.setattr(tuning_cache, "KERNELS", folder)
+        tuning.forget()
+        bench.launch()
+    assert bench.timed == 6
 
 
 @pytest.mark.parametrize("content", ["", '{"winner": 1}', "[]", "\0\xff"])
+@pytest.mark.gpu
 def test_a_damaged_record_is_timed_again(bench, content):
     bench.launch()
-    next(records.folder(CARD).iterdir()).write_text(content)
+    next(tuning_cache.folder(card_of(GPU)).iterdir()).write_text(content)
     tuning.forget()
     assert (bench.launch(), bench.timed) == (64, 6)
 
 
+@pytest.mark.gpu
 def test_a_cache_that_cannot_be_written_costs_only_time(bench, monkeypatch):
-    monkeypatch.setenv("STEREO_ACCEL_CACHE", str(records.TABLE))
+    monkeypatch.setenv("STEREO_ACCEL_CACHE", __file__)
     assert bench.launch() == 64
 
 
+@pytest.mark.gpu
 def test_writers_at_the_same_time_never_leave_half_a_record(bench):
     def write(winner):
         for _ in range(30):
-            records.keep(CARD, records.Record("key", winner * 5000, "timed", {}))
-            seen.append(records.find(CARD, "key").winner[0])
+            tuning_cache.keep(card_of(GPU), tuning_cache.Record("key", winner * 5000, {}))
+            seen.append(tuning_cache.find(card_of(GPU), "key").winner[0])
 
     seen, threads = [], [threading.Thread(target=write, args=(winner,)) for winner in "abc"]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert len(seen) == 90
-    assert len(list(records.folder(CARD).iterdir())) == 1
+    assert len(list(tuning_cache.folder(card_of(GPU)).iterdir())) == 1
 
 
+@pytest.mark.gpu
 def test_deterministic_mode_takes_the_default_whatever_was_found(bench, request):
     assert bench.launch() == 64
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
@@ -166,11 +199,13 @@ def test_deterministic_mode_takes_the_default_whatever_was_found(bench, request)
     assert (bench.launch(), bench.launch(("", "")), bench.timed) == (16, 16, 3)
 
 
+@pytest.mark.gpu
 def test_it_can_be_turned_off(bench, monkeypatch):
     monkeypatch.setenv("STEREO_ACCEL_TUNE", "0")
     assert (bench.launch(), bench.timed) == (16, 0)
 
 
+@pytest.mark.gpu
 def test_nothing_is_timed_while_operators_are_watched(bench):
     with FlopCounterMode(display=False):
         assert (bench.launch(), bench.timed) == (16, 0)
@@ -187,26 +222,33 @@ def test_nothing_is_timed_during_a_capture(bench):
     assert bench.timed == 0
 
 
-def test_a_first_call_is_tuned_for_at_most_thirty_seconds_and_only_once(bench, clock, monkeypatch):
-    def trial(timer):
+@pytest.mark.gpu
+def test_what_the_time_limit_skipped_is_tuned_by_the_next_process(bench, monkeypatch):
+    def trial():
         clock[0] += 7
-        return {"default": 2.0, "other": 1.0}
+        return {"default": [2.0] * 10, "other": [1.0] * 10}
 
-    def first_call():
+    def process():
         tuning.forget()
-        device, start = torch.empty(0, device=DEVICE).device, clock[0]
-        choices = [tuning.choose(f"{i}", ["default", "other"], device, trial) for i in range(9)]
+        start, labels = clock[0], ["default", "other"]
+        choices = [tuning.choose("tiles", f"{i}", labels, GPU, list, trial) for i in range(11)]
         return clock[0] - start, [choice.label for choice in choices].count("other")
 
-    assert [first_call(), first_call()] == [(28, 4), (0, 4)]
+    clock = [0]
+    monkeypatch.setattr(tuning.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(tuning, "BUDGET", {"tiles": 20, "contests": 10})
+    assert [process(), process()] == [(21, 3), (21, 6)]
+    bench.times = [1, 2]
+    assert doubling()(torch.ones(40)) == "library"  # contests have time of their own
     monkeypatch.setenv("STEREO_ACCEL_TUNE", "all")
-    assert first_call() == (35, 9)
+    assert process() == (35, 11)
 
 
 @pytest.mark.parametrize(
     ("times", "factor", "winner"),
     [([2, 1], 2, "kernel"), ([1, 2], 2, "library"), ([9], 3, "library")],
 )
+@pytest.mark.gpu
 def test_a_kernel_beats_a_library_only_if_faster_and_right(bench, times, factor, winner):
     contest = tuning.Contest(
         "double",
@@ -214,38 +256,46 @@ def test_a_kernel_beats_a_library_only_if_faster_and_right(bench, times, factor,
         library=lambda x: (x + x, "library"),
         key=lambda x: x.dtype,
     )
-    bench.times, x = list(times), torch.ones(4, device=DEVICE)
+    bench.times, x = list(times), torch.ones(40, device=DEVICE)
     assert [contest(x=x)[1] for _ in range(2)] == [winner] * 2
     assert bench.timed == len(times)
     with sa.backend("kernel"):
         assert contest(x=x)[1] == "kernel"
 
 
-def doubling(kernel=lambda x: 2 * x, library=lambda x: x + x):
+def doubling(kernel=lambda x: 2 * x, library=lambda x: x + x, **options):
     """A contest that gives its winner's name."""
-    contest = tuning.Contest("double", kernel=kernel, library=library, key=lambda x: x.dtype)
+    contest = tuning.Contest(
+        "double", kernel=kernel, library=library, key=lambda x: x.dtype, **options
+    )
     return lambda x: "library" if contest.library_wins({"x": x.to(DEVICE)}) else "kernel"
 
 
-def test_a_contest_on_a_small_input_is_repeated_on_a_large_one(bench):
-    bench.times, winner = [1, 2, 2, 1], doubling()
-    assert [winner(torch.ones(n)) for n in (4, 9, 40, 99)] == ["library"] * 2 + ["kernel"] * 2
+@pytest.mark.gpu
+def test_a_contest_is_held_again_once_cudnn_may_tune_itself(bench, monkeypatch):
+    bench.times, winner = [2, 1, 1, 2], doubling()
+    assert winner(torch.ones(40)) == "kernel"
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert winner(torch.ones(40)) == "library"
 
 
-def test_a_small_inputs_winner_does_not_stand_in_for_a_large_ones(bench):
-    assert bench.launch(count=20) == 64
-    with FlopCounterMode(display=False):
-        assert bench.launch() == 16
+@pytest.mark.gpu
+def test_a_library_that_compiles_for_each_shape_gets_only_the_first_few(bench):
+    bench.times, winner = [1, 2], doubling(library_compiles_per_shape=True)
+    winners = [winner(torch.ones(n)) for n in (9, 40, 41, 42, 43, 44, 40, 44)]
+    assert winners == ["kernel", *["library"] * 4, "kernel", "library", "kernel"]
 
 
 @pytest.mark.parametrize("value", [0.0, torch.inf, torch.nan])
+@pytest.mark.gpu
 def test_zeros_and_overflows_decide_no_contest(bench, value):
     """As in the first steps under a `GradScaler`."""
     x = torch.ones(40).index_fill(0, torch.arange(40 if value == 0 else 1), value)
     assert doubling(kernel=lambda x: 3 * x)(x) == "kernel"
-    assert (records.kept(CARD), bench.timed) == ([], 0)
+    assert (tuning_cache.kept(card_of(GPU)), bench.timed) == ([], 0)
 
 
+@pytest.mark.gpu
 def test_a_wrong_tile_cannot_win_on_zeros(bench, monkeypatch):
     def launch_on_zeros():
         x, tile = torch.zeros(40, device=DEVICE), torch.zeros(1, dtype=torch.int32, device=DEVICE)
@@ -255,16 +305,18 @@ def test_a_wrong_tile_cannot_win_on_zeros(bench, monkeypatch):
     faults = "", "", "wrong"
     assert (launch_on_zeros(), bench.launch(faults)) == (16, 32)
     monkeypatch.setattr(tuning, "PATIENCE", 2)
-    faults, before = ("", "wrong"), tuning.doubts()
+    faults, before = ("", "wrong"), tuning.trial_count()
     assert [launch_on_zeros() for _ in range(4)] == [16] * 4
-    assert tuning.doubts() == before + 2
+    assert tuning.trial_count() == before + 2
 
 
+@pytest.mark.gpu
 def test_a_call_that_fails_leaves_no_record(bench):
     assert doubling(torch.linalg.inv, torch.linalg.inv)(torch.ones(40)) == "kernel"
-    assert not records.kept(CARD)
+    assert not tuning_cache.kept(card_of(GPU))
 
 
+@pytest.mark.gpu
 def test_no_thread_times_anything_during_a_pause(bench):
     tiles = []
     with tuning.paused():
@@ -273,52 +325,26 @@ def test_no_thread_times_anything_during_a_pause(bench):
     assert (tiles, bench.timed, bench.launch()) == ([16], 0, 64)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(allowance.time, "monotonic", lambda: now[0])
-    return now
+@pytest.mark.parametrize("failures", [1, 2])
+@pytest.mark.gpu
+def test_a_kernel_that_a_full_card_could_not_load_is_loaded_later(failures, monkeypatch):
+    def load(*arguments):
+        if next(attempts) < failures:
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
+        return real(*arguments)
+
+    utils, attempts = triton.runtime.driver.active.utils, iter(range(9))
+    real, faults = utils.load_binary, (f"not loaded before {failures}",)
+    monkeypatch.setattr(utils, "load_binary", load)
+    if failures > 1:  # after one, it frees PyTorch's cached memory and tries again
+        with pytest.raises(torch.OutOfMemoryError):
+            Bench().launch(faults)
+    assert Bench().launch(faults) == 16
 
 
-def compiling(clock, side, kernels):
-    """Has `kernels` of its own, each of which takes 3 s to compile and 3 s more to tune."""
-    compiled = set()
-
-    def wait(*_):
-        clock[0] += 3
-        return {"default": 1.0}
-
-    def run(x):
-        for key in (f"{side} {index}" for index in range(kernels)):
-            if key not in compiled:
-                tuning.choose(key, ["default", "other"], x.device, wait, prepare=wait)
-                compiled.add(key)
-        return 2 * x
-
-    return run
-
-
-def test_a_contest_stops_compiling_its_second_side_when_time_is_up(bench, clock):
-    assert doubling(library=compiling(clock, "second", 20))(torch.ones(40)) == "kernel"
-    assert 24 <= clock[0] <= 30
-
-
-def test_a_contest_that_compiles_nothing_runs_after_its_tiles_have_used_their_time(bench, clock):
-    bench.times = [1, 2]
-    assert doubling(kernel=compiling(clock, "default", 20))(torch.ones(40)) == "library"
-    assert 24 <= clock[0] - 20 * 3 <= 30
-
-
-def test_each_model_and_its_training_have_time_of_their_own(bench, clock):
-    first, second, spent = object(), object(), []
-    calls = (first, False), (first, False), (second, False), (second, True)
-    for index, (model, training) in enumerate(calls):
-        start = clock[0]
-        with torch.set_grad_enabled(training):
-            tuning.announce(model)
-        compiling(clock, index, 20)(torch.ones(1, device=DEVICE))
-        spent.append(clock[0] - start - 20 * 3)
-    assert spent == [27, 0, 27, 27]
+@pytest.mark.gpu
+def test_a_default_that_does_not_compile_gives_way_without_tuning():
+    assert Bench().launch(("unfit", "")) == 32
 
 
 def test_one_wrong_element_among_many_is_a_disagreement():
@@ -333,23 +359,19 @@ def test_a_misspelt_argument_is_named(bench):
 
 
 @pytest.mark.parametrize("sdpa", [False, True])
+@pytest.mark.gpu
 def test_rows_go_to_sdpa_where_it_is_faster_even_under_checkpointing(bench, monkeypatch, sdpa):
-    from stereo_accel.kernels.attention import softmax
+    def times(runs):
+        return {label: [1 if (label == "library") == sdpa else 2] * 10 for label in runs}
 
-    monkeypatch.setattr(softmax, "use_kernel", lambda *_, **__: True)
-    monkeypatch.setattr(trials, "compete", lambda runs, buffers, _, real=trials.compete: real(
-        runs, buffers, lambda run: 1 if (run is runs.get("library")) == sdpa else 2
-    ))  # fmt: skip
+    monkeypatch.setattr(trials, "time_in_turns", times)
+    monkeypatch.setitem(tuning.BUDGET, "tiles", 0)
     q, k = (torch.randn(1, 8, 2, 9, device=DEVICE, requires_grad=True) for _ in range(2))
     attend = sa.ops.stereo_attention
-    out = torch.utils.checkpoint.checkpoint(attend, q, k, q, k, use_reentrant=False)[0]
+    out = checkpoint(attend, q, k, q, k, use_reentrant=False)[0]
+    actual = torch.autograd.grad(out.square().sum(), q)
     with sa.backend("reference"):
-        monkeypatch.setattr(softmax, "use_kernel", lambda *_, **__: False)
         expected = torch.autograd.grad(attend(q, k, q, k)[0].square().sum(), q)
-    monkeypatch.setattr(softmax, "use_kernel", lambda *_, **__: True)
-    torch.testing.assert_close(
-        torch.autograd.grad(out.square().sum(), q), expected, atol=1e-4, rtol=1e-3
-    )
-    (record,) = (each for each in records.kept(CARD) if each.key.startswith("row attention"))
-    assert record.results == {"library": 2 - sdpa, "kernel": 1 + sdpa}
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
+    (record,) = tuning_cache.kept(card_of(GPU))
     assert record.winner == ("library" if sdpa else "kernel")

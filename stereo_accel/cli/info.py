@@ -12,6 +12,7 @@ from stereo_accel.cli.printing import print_table
 from stereo_accel.inference.running import choose_device
 from stereo_accel.kernels.disparity.cost_volume.extension import build_obstacle
 from stereo_accel.kernels.runtime.backend import device_obstacle, triton_obstacle
+from stereo_accel.kernels.runtime.card import unusable_card
 from stereo_accel.ops._cost_volume import cuda_obstacle
 from stereo_accel.serialisation import BUNDLED
 
@@ -20,7 +21,7 @@ _OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
 
 def info(device: options.Device = None) -> None:
     """Show versions, the GPU, and each operator's backend."""
-    chosen = choose_device(device)
+    chosen = choose_device(device or ("cpu" if unusable_card() else None))
     print_table(list(installation().items()), align="<")
     print()
     rows = [[name, *_backend(name, chosen)] for name in (*ops.__all__, *_OTHER_KERNELS)]
@@ -48,12 +49,14 @@ def installation() -> dict[str, str]:
 
 def _cards() -> list[tuple[str, str]]:
     rows = []
-    for index in range(torch.cuda.device_count()):
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         card = torch.cuda.get_device_properties(index)
         details = (
             f"{card.total_memory / 2**30:.0f} GiB, compute capability {card.major}.{card.minor}"
         )
         rows.append((f"GPU cuda:{index}", f"{card.name}, {details}"))
+    if problem := unusable_card():
+        rows.append(("GPU problem", problem))
     return rows or [("GPU", "none that PyTorch can use")]
 
 

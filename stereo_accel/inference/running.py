@@ -1,6 +1,7 @@
 """What the tasks share: weights, device and precision, limits on size, and running in memory."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +15,8 @@ from stereo_accel.inference import bands
 from stereo_accel.inference.precision import DTYPES, Precision, choose_precision, true_float32
 from stereo_accel.inference.views import Pair, View, open_pair
 from stereo_accel.io.files import PathLike
+from stereo_accel.kernels.runtime.backend import FallbackWarning
+from stereo_accel.kernels.runtime.card import unusable_card
 from stereo_accel.serialisation import load
 from stereo_accel.serialisation.native import unwrap
 
@@ -27,8 +30,11 @@ _LEAST_BUDGET = 64 << 20
 
 
 def choose_device(device: Device) -> torch.device:
-    """`device`, checked, or else the GPU if there is one."""
+    """`device`, checked, or else the GPU if there is one. One that cannot be used is reported."""
     if device is None:
+        if problem := unusable_card():
+            warnings.warn(f"running on the CPU: {problem}", FallbackWarning, stacklevel=2)
+            return torch.device("cpu")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         chosen = torch.device(device)
@@ -37,7 +43,10 @@ def choose_device(device: Device) -> torch.device:
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.type == "cuda":
-        if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        index, count = chosen.index or 0, torch.cuda.device_count()
+        if problem := unusable_card(index if index < count else 0):
+            raise ValueError(f"device is {chosen}: {problem}")
+        if index >= count:
             raise ValueError(f"device is {chosen}, but PyTorch sees {count} GPUs")
         return chosen
     try:

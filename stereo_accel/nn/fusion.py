@@ -19,8 +19,7 @@ from stereo_accel.kernels.convolution.activation import (
     Rectifier,
 )
 from stereo_accel.kernels.convolution.layer import conv_norm, convolve, is_convolution, is_norm
-from stereo_accel.kernels.runtime.private import has_global_hooks
-from stereo_accel.kernels.runtime.replay import replayed
+from stereo_accel.kernels.runtime.recording import replayed
 from stereo_accel.nn.stock import is_plain
 
 # A module to call, something to add, or nothing.
@@ -99,7 +98,7 @@ def _run_around(
         residual = source if add is x else None if add is None else Activation(add)
         return run(source, *before, residual, *after).value
 
-    # Where the sum comes among the layers is part of the call's form.
+    # Where the sum comes among the layers is part of the recording's signature.
     return replayed(compute, before + after, x, add, len(before))
 
 
@@ -145,9 +144,7 @@ def unrolled(*steps: Step) -> list[Any]:
     return _unrolled(steps)[0]
 
 
-def is_stock(module: Any, kind: type | None = None) -> bool:
-    """Whether calling `module` would run its class's `forward`, or `kind`'s, and nothing else."""
-    return is_plain(module, kind or type(module)) and not has_global_hooks()
+is_stock = is_plain
 
 
 def rectifier_of(module: Any) -> Rectifier | None:
@@ -191,18 +188,15 @@ def _unrolled(steps: Iterable[Any]) -> tuple[list[Any], list[bool]]:
     """The steps, and which are modules that may be fused."""
     layers: list[Any] = []
     plain: list[bool] = []
-    _unroll(steps, not has_global_hooks(), layers, plain)
-    return layers, plain
-
-
-def _unroll(steps: Iterable[Any], unwatched: bool, layers: list[Any], plain: list[bool]) -> None:
     for step in steps:
         if step is None:
             continue
-        kind = type(step)
-        fusable = unwatched and kind is not Activation and is_plain(step, kind)
-        if fusable and kind.forward in _SEQUENCES:
-            _unroll(step, unwatched, layers, plain)
+        fusable = type(step) is not Activation and is_plain(step)
+        if fusable and type(step).forward in _SEQUENCES:
+            inner, inner_plain = _unrolled(step)
+            layers += inner
+            plain += inner_plain
         else:
             layers.append(step)
             plain.append(fusable)
+    return layers, plain

@@ -24,7 +24,7 @@ from stereo_accel.cli.check.supervisor import Report
 from stereo_accel.cli.demo.measuring import measure
 from stereo_accel.evaluation import motorcycle
 from stereo_accel.inference.precision import DTYPES, true_float32
-from stereo_accel.kernels.runtime import allowance, backend, launch, records, tuning
+from stereo_accel.kernels.runtime import backend, launch, tuning, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
 from stereo_accel.kernels.runtime.private import tree_leaves
 
@@ -34,7 +34,8 @@ SLACK = 3  # times plain PyTorch's error, as each card's libraries round in thei
 # A rounding can move a ReLU's input across zero, which changes the gradients by up to this much.
 # Unlike a fault, that does not happen again with other inputs.
 RELU_FLIP, ATTEMPTS = 0.03, 4
-TUNING_SECONDS = 15  # for each model, so that the whole check stays within three minutes
+# For each model, so that the whole check stays within three minutes.
+TUNING_SECONDS = {"tiles": 10, "contests": 5}
 
 
 def say(**message: Any) -> None:
@@ -166,7 +167,7 @@ def model_check(
         exact, plain = ({"output": run(each)} for each in (torch.float32, dtype))
     tuning.forget()
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(allowance, "SECONDS", TUNING_SECONDS))
+        stack.enter_context(mock.patch.dict(tuning.BUDGET, TUNING_SECONDS))
         if not tuned:
             stack.enter_context(tuning.forced())
         stack.enter_context(sa.backend("auto" if device.type == "cuda" else "kernel"))
@@ -181,7 +182,7 @@ def model_check(
         report = _verdict(parity.errors(ours, plain, exact, floor, SLACK), kernels)
         if tuned and device.type == "cuda":
             report |= {} if small else _times(run, device)
-            say(tuning=[record._asdict() for record in records.kept(card_of(device))])
+            say(tuning=[record._asdict() for record in tuning_cache.kept(card_of(device))])
     return report
 
 

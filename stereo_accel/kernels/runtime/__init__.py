@@ -1,1 +1,6 @@
-"""What every operator shares: backend choice, checks, layouts, registration and launching."""
+"""What every operator shares, from a module's call down to a launch.
+
+`backend` chooses between a kernel and its reference, `registration` makes the kernel a PyTorch
+operator, and `launch` starts it with the tile that `tuning` picked. `recording` skips all that
+Python when a call repeats.
+"""

@@ -33,7 +33,7 @@ _warned: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU had to run in plain PyTorch."""
+    """A call had to run in plain PyTorch, or on the CPU, although there is a GPU."""
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Defines and launches Triton kernels. Only kernel modules import this, as it needs Triton."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,22 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.runtime import private, recording, trials, tuning
-from stereo_accel.kernels.runtime.candidates import (
-    Candidates,
-    CompiledCandidates,
-    Launch,
-    for_replay,
-    run_binary,
-)
+from stereo_accel.kernels.runtime import backend, private, trials, tuning
 from stereo_accel.kernels.runtime.card import card_of
-from stereo_accel.kernels.runtime.tuning import Arguments, by_name, tensors_in
+from stereo_accel.kernels.runtime.tuning import Arguments, by_name
 
 Tile = dict[str, Any]
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 # Whether launches on a GPU call their compiled kernel directly, and so bypass `launch`.
-DIRECT = not triton.knobs.runtime.interpret
+DIRECT = not backend.interpreting()
+# The versions whose internal launcher we know. Others take the public one, which is slower.
+KNOWN_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
 
 class Unaligned:
@@ -35,12 +32,21 @@ class Unaligned:
     """
 
 
+class _Candidate(NamedTuple):
+    """A call as it would be launched with one tile."""
+
+    tile: Tile  # with the card's `multiprocessors` and `arch`
+    programs: int
+    arguments: Arguments  # as Triton takes them: the kernel's own, and then its options
+
+
 class _Plan(NamedTuple):
     """What is fixed about the launches that share their constants, dtypes and alignments."""
 
-    settings: Tile  # the chosen tile, and the card's `multiprocessors` and `arch`
-    compiled: Any
-    from_small_input: bool
+    tile: Tile
+    launcher: Callable[..., None]  # takes the grid, the stream, `handles` and the arguments
+    handles: tuple
+    untuned: bool  # only small inputs have come so far
 
 
 class TritonKernel:
@@ -70,7 +76,7 @@ class TritonKernel:
         self.writes, self.updates, self.sums = writes, updates, sums
         self._skipped_by = skipped_by
         self._pointers, self._tuples = named("pointer", "unaligned"), named("tuple")
-        self._sized = [name for name in self._pointers if name not in sums]  # as the input is
+        self._sized = [name for name in self._pointers if name not in sums]  # as large as the input
         self._masks = [(name, 15 * (kinds[name] == "pointer")) for name in self._pointers]
         if unknown := {*writes, *updates, *sums} - {*self._pointers, *self._tuples}:
             raise TypeError(f"{self.full_name} has no tensor named {sorted(unknown)}")
@@ -86,7 +92,7 @@ class TritonKernel:
         self._known = {*kinds, *OPTIONS}.union(
             *(inspect.signature(c).parameters for c in callbacks)
         )
-        self._plans = tuning.new_memo()
+        self._plans = tuning.forgettable({})
 
     def __call__(self, **given: Any) -> None:
         arguments = self._defaults | given if self._defaults else given
@@ -94,56 +100,68 @@ class TritonKernel:
             if (first := arguments[name]) is not None:
                 break
         else:
-            first = tensors_in(arguments, self._tuples)[0]
-        direct = DIRECT and first.is_cuda and first.__class__.__name__ != "FakeTensor"
-        key = [tuning.pin(), *map(arguments.get, self._constants)]
-        addresses = {}
-        if direct:
-            for name, mask in self._masks:
-                if (tensor := arguments[name]) is None:
-                    key.append(None)
-                else:
-                    addresses[name] = address = tensor.data_ptr()
-                    key += tensor.dtype, tensor.get_device(), not address & mask
-            for name in self._tuples:
-                key.append(_tuple_key(arguments[name]))
-        else:
-            key += card_of(first.device), self._describe(arguments)
-
-        plan = self._plans.get(signature := tuple(key))
-        if plan is None or (plan.from_small_input and not self._is_small(arguments)):
-            plan = self._plan(signature, arguments, first.device, direct)
-        programs = self._complete(arguments, plan.settings)
-        if programs <= 0:
-            return
-        if not direct:
-            return self.launch(programs, self._for_triton(arguments))
-        if recording.recorders:
-            recording.note_launch(*for_replay(plan.compiled, programs, self._in_order(arguments)))
-        arguments.update(addresses)
-        device, values = first.get_device(), self._in_order(arguments)
-        if device == private.current_device():
-            return run_binary(plan.compiled, programs, device, values)
-        with torch.cuda.device(device):
-            return run_binary(plan.compiled, programs, device, values)
+            first = _tensors_in(arguments, self._tuples)[0]
+        if not (DIRECT and first.is_cuda and first.__class__.__name__ != "FakeTensor"):
+            candidates = list(self._list_candidates(arguments, first.device).values())
+            chosen = candidates[(tuning.pin() or tuning.Pin()).tile % len(candidates)]
+            return self.launch(*chosen[1:]) if chosen.programs > 0 else None
+        if (device := first.get_device()) != private.current_device():
+            with torch.cuda.device(device):
+                return self._launch_directly(arguments, device)
+        return self._launch_directly(arguments, device)
 
     def launch(self, programs: int, arguments: Arguments) -> None:
         """Triton's own launch. Tools that count or compile launches replace this method."""
         self.jit[(programs,)](**arguments)
 
-    def _complete(self, arguments: Arguments, settings: Tile) -> int:
-        """Add what depends on the tile, and count the programs."""
-        arguments.update(settings)
+    def _launch_directly(self, arguments: Arguments, device: int) -> None:
+        """Triton spends most of a launch's time on finding the compiled kernel, so we keep it."""
+        signature = [tuning.pin(), *map(arguments.get, self._constants)]
+        addresses = {}
+        for name, mask in self._masks:
+            if (tensor := arguments[name]) is None:
+                signature.append(None)
+            else:
+                addresses[name] = address = tensor.data_ptr()
+                signature += tensor.dtype, tensor.get_device(), not address & mask
+        for name in self._tuples:
+            signature.append(_tuple_key(arguments[name]))
+        plan = self._plans.get(key := tuple(signature))
+        if plan is None or (plan.untuned and not self._is_small(arguments)):
+            plan = self._plan(key, arguments, torch.device("cuda", device))
+        if plan is None or (programs := self._complete(arguments, plan.tile)) <= 0:
+            return
+        if private.dispatch_modes() and (recorder := private.active_recorder()):
+            recorder.add_launch(plan.launcher, programs, plan.handles + self._in_order(arguments))
+        arguments.update(addresses)
+        stream = private.current_stream(device)
+        plan.launcher(programs, 1, 1, stream, *plan.handles, *self._in_order(arguments))
+
+    def _complete(self, arguments: Arguments, tile: Tile) -> int:
+        """Add the arguments that depend on the tile, and count the programs."""
+        arguments.update(tile)
         if self._derived:
             arguments.update(self._derived(arguments))
         return self._programs(arguments)
 
-    def _for_triton(self, arguments: Arguments) -> Arguments:
-        options = {name: arguments[name] for name in OPTIONS if name in arguments}
-        return {name: arguments[name] for name in self._names} | options
+    def _list_candidates(self, arguments: Arguments, device: torch.device) -> dict[str, _Candidate]:
+        if unknown := arguments.keys() - self._known:
+            raise TypeError(f"{self.full_name} has no argument named {sorted(unknown)}")
+        for name in (*self._pointers, *self._tuples):
+            for tensor in _tensors_in(arguments, [name]):
+                if tensor.device != device:
+                    raise ValueError(f"{name} is on {tensor.device}, and other tensors on {device}")
+        card, candidates = card_of(device), {}
+        facts = {"arch": card.arch, "multiprocessors": card.multiprocessors}
+        for tile in self._candidates(arguments | facts):
+            programs = self._complete(complete := dict(arguments), facts | tile)
+            names = [*self._names, *(name for name in OPTIONS if name in complete)]
+            label = " ".join(f"{name}={value}" for name, value in tile.items())
+            candidates[label] = _Candidate(facts | tile, programs, {n: complete[n] for n in names})
+        return candidates
 
     def _is_small(self, arguments: Arguments) -> bool:
-        for name in self._sized:  # a plain loop, as a small input's every launch asks
+        for name in self._sized:  # a plain loop, because every launch on a small input asks
             if (tensor := arguments[name]) is not None and tensor.numel() >= tuning.SMALL_INPUT:
                 return False
         return True
@@ -160,60 +178,83 @@ class TritonKernel:
         given = (f"{n}={short(arguments[n])}" for n in names if arguments.get(n) is not None)
         return " ".join((self.full_name, *given))
 
-    def _plan(
-        self, signature: tuple, arguments: Arguments, device: torch.device, direct: bool
-    ) -> _Plan:
-        self._check(arguments, device)
-        card = card_of(device)
-        facts = {"arch": card.arch, "multiprocessors": card.multiprocessors}
-        tiles = {_label(tile): facts | tile for tile in self._candidates(arguments | facts)}
-        launches = {}
-        for label, tile in tiles.items():
-            programs = self._complete(completed := dict(arguments), tile)
-            launches[label] = Launch(programs, self._for_triton(completed))
-        with torch.cuda.device(device if direct else -1):
-            candidates = (
-                CompiledCandidates(launches, self.jit)
-                if direct
-                else Candidates(launches, self.launch)
+    def _plan(self, key: tuple, arguments: Arguments, device: torch.device) -> _Plan | None:
+        candidates = self._list_candidates(arguments, device)
+        labels, pinned = list(candidates), tuning.pin()
+        if (default := candidates[labels[0]]).programs <= 0:
+            return None
+        untuned = not pinned and len(labels) > 1 and self._is_small(arguments)
+        if pinned or untuned:
+            choice = tuning.Choice(labels[pinned.tile % len(labels) if pinned else 0])
+        else:
+            prepare = functools.partial(self._compile, default)
+            trial = functools.partial(self._compete, candidates, arguments, device)
+            choice = tuning.choose(
+                "tiles", self._describe(arguments), labels, device, prepare, trial
             )
-            choice = self._choose(candidates, arguments, device)
-            label = candidates.first_that_fits(choice.label)
-            plan = _Plan(tiles[label], candidates.binary(label), choice.from_small_input)
-        if choice.lasting:
-            self._plans[signature] = plan
-        return plan
 
-    def _choose(
-        self, candidates: Candidates, arguments: Arguments, device: torch.device
-    ) -> tuning.Choice:
-        labels = list(candidates.launches)
-        if (pinned := tuning.pin()) is not None:
-            return tuning.Choice(labels[pinned.tile % len(labels)])
-        if candidates.launches[labels[0]].programs <= 0:
-            return tuning.Choice(labels[0], lasting=False)
-        return tuning.choose(
-            self._describe(arguments),
-            labels,
-            device,
-            lambda timer: candidates.compete(self._sorted_tensors(arguments), timer),
-            small_input=self._is_small(arguments),
-            prepare=lambda: candidates.first_that_fits(labels[0]),
-            idle=lambda: bool(arguments.get(self._skipped_by) == 0),
-        )
+        errors = []
+        for label in dict.fromkeys([choice.label, *labels]):  # the first that fits this card
+            try:
+                plan = _Plan(
+                    candidates[label].tile, *_load(self._compile(candidates[label])), untuned
+                )
+            except triton.TritonError as error:
+                errors.append(error)
+                continue
+            if choice.final:
+                self._plans[key] = plan
+            return plan
+        raise errors[0]
 
-    def _check(self, arguments: Arguments, device: torch.device) -> None:
-        if unknown := arguments.keys() - self._known:
-            raise TypeError(f"{self.full_name} has no argument named {sorted(unknown)}")
-        for name in (*self._pointers, *self._tuples):
-            for tensor in tensors_in(arguments, [name]):
-                if tensor.device != device:
-                    raise ValueError(f"{name} is on {tensor.device}, and other tensors on {device}")
+    def _compile(self, candidate: _Candidate) -> Any:
+        return self.jit.warmup(grid=(1,), **candidate.arguments)
 
-    def _sorted_tensors(self, arguments: Arguments) -> trials.Buffers:
+    def _compete(
+        self, candidates: dict[str, _Candidate], arguments: Arguments, device: torch.device
+    ) -> trials.Results:
+        if arguments.get(self._skipped_by) == 0:
+            raise trials.Inconclusive
+        # Not `triton.AsyncCompileMode`: Triton 3.6 cannot compile again once that is interrupted.
+        with ThreadPoolExecutor(initializer=lambda: torch.cuda.set_device(device)) as pool:
+            compiled = {label: pool.submit(self._compile, c) for label, c in candidates.items()}
+
+        def run(label: str) -> None:
+            (launcher, handles), candidate = _load(compiled[label].result()), candidates[label]
+            values, stream = (
+                self._in_order(candidate.arguments),
+                private.current_stream(device.index),
+            )
+            launcher(candidate.programs, 1, 1, stream, *handles, *values)
+
         changed = self.writes, self.updates, self.sums
         read = [n for n in (*self._pointers, *self._tuples) if all(n not in c for c in changed)]
-        return trials.Buffers(*(tensors_in(arguments, names) for names in (read, *changed)))
+        buffers = trials.Buffers(*(_tensors_in(arguments, names) for names in (read, *changed)))
+        runs: trials.Runs = {label: functools.partial(run, label) for label in candidates}
+        results, (default, *others) = trials.compete(runs, buffers), runs
+        # Two tiles that agree with each other outvote a default that agrees with none.
+        if len(others) > 1 and all(results[label] == trials.DISAGREES for label in others):
+            without = trials.compete({label: runs[label] for label in others}, buffers)
+            if sum(not isinstance(result, str) for result in without.values()) > 1:
+                return {default: trials.DISAGREES, **without}
+        return results
+
+
+def _load(compiled: Any) -> tuple[Callable[..., None], tuple]:
+    """Put a compiled kernel on the current GPU. Gives a plan's `launcher` and `handles`."""
+    try:
+        compiled[1, 1, 1]  # unlike `compiled.run`, this tries again after a load that failed
+    except RuntimeError as error:
+        if "out of memory" not in str(error):
+            raise
+        torch.cuda.empty_cache()  # the driver cannot use what PyTorch has cached
+        try:
+            compiled[1, 1, 1]
+        except RuntimeError:
+            raise torch.OutOfMemoryError(f"the GPU has no room for a kernel: {error}") from None
+    if KNOWN_LAUNCHER:
+        return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda x, y, z, stream, *values: compiled[x, y, z](*values, stream=stream), ()
 
 
 def triton_kernel(
@@ -243,7 +284,7 @@ def triton_kernel(
         writes: The tensors that the kernel fills.
         updates: Those that it reads and also writes.
         sums: Those that it fills with partial sums, to be added along the first axis.
-        skipped_by: A one-element tensor at whose 0 the kernel returns at once.
+        skipped_by: A one-element tensor. The kernel returns at once if that holds 0.
     """
     return lambda kernel: TritonKernel(
         kernel, programs, candidates, derived, writes, updates, sums, skipped_by
@@ -264,8 +305,9 @@ def _kind(parameter: inspect.Parameter) -> str:
     raise TypeError(f"{parameter} must be annotated as a tensor, tuple, constexpr, int or float")
 
 
-def _label(tile: Tile) -> str:
-    return " ".join(f"{name}={value}" for name, value in tile.items())
+def _tensors_in(arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
+    leaves = private.tree_leaves([arguments[name] for name in names])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _tuple_key(values: tuple | None) -> tuple | None:

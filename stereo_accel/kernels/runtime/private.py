@@ -1,113 +1,159 @@
-"""Every private PyTorch name that the package uses. A test says when one has gone.
+"""Every private PyTorch name that the package uses, each with a fallback.
 
-Most have a public twin that costs a microsecond more, on paths that run for every launch.
+If a new PyTorch drops one of them, the package gets slower and keeps working.
 """
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.nn.modules import module as _module
-from torch.utils import _python_dispatch, _pytree
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch import Tensor, nn
+from torch.backends import cuda, cudnn
 from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
-
-# Tensors that are no more than their numbers, or that stand for such while a call is traced.
-PLAIN_TENSORS = (nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)
-
-collate_map = default_collate_fn_map
-
-foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
-foreach_mul_ = torch._foreach_mul_
-foreach_sub, foreach_sub_ = torch._foreach_sub, torch._foreach_sub_
-
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
-deterministic = torch._C._get_deterministic_algorithms
-cudnn_deterministic = torch._C._get_cudnn_deterministic
-cudnn_enabled = torch._C._get_cudnn_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_profiling = torch._C._autograd._profiler_enabled
-
-# The keys of a module's `__dict__` that hold its parts and its hooks.
-CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
-COMPILED = "_orig_mod"  # the child of `torch.compile`'s wrapper, and so a prefix of its keys
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MISSING: list[str] = []  # the names for which a fallback is in use
 
 
-class Follower(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that sees inside our operators, and so is not one that watches them."""
+def _find(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        MISSING.append(name)
+        return fallback
+
+
+def _map_containers(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map_containers(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))([_map_containers(function, v) for v in tree])
+    return function(tree)
+
+
+tree_map = _find("torch.utils._pytree:tree_map", _map_containers)
+
+
+def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and the same containers with None for each leaf."""
+    leaves: list[Any] = []
+    return leaves, tree_map(leaves.append, tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return tree_flatten(tree)[0]
+
+
+def _foreach(name: str) -> Callable[[Sequence[Tensor], Any], Any]:
+    def one_by_one(tensors: Sequence[Tensor], other: Any) -> list[Tensor]:
+        others = other if isinstance(other, Sequence) else [other] * len(tensors)
+        return list(map(getattr(Tensor, name), tensors, others))
+
+    return _find(f"torch:_foreach_{name}", one_by_one)
+
+
+foreach_add_, foreach_copy_, foreach_mul_ = map(_foreach, ["add_", "copy_", "mul_"])
+foreach_sub, foreach_sub_ = map(_foreach, ["sub", "sub_"])
+
+collate_map = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
+
+# Ordinary tensors, and those that stand for them while a call is traced.
+PLAIN_TENSORS = (
+    nn.Parameter,
+    Tensor,
+    _find("torch._subclasses.fake_tensor:FakeTensor", Tensor),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
+)
+
+# These run for every launch, and their public versions take up to a few microseconds longer.
+current_device = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+any_requires_grad = _find(
+    "torch._C:_any_requires_grad",
+    lambda *args: any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)),
+)
+cudnn_deterministic = _find("torch._C:_get_cudnn_deterministic", lambda: cudnn.deterministic)
+cudnn_benchmark = _find("torch._C:_get_cudnn_benchmark", lambda: cudnn.benchmark)
+cudnn_enabled = _find("torch._C:_get_cudnn_enabled", lambda: cudnn.enabled)
+fp32_precision = _find(
+    "torch._C:_get_fp32_precision_getter",
+    lambda _, operator: getattr(cudnn if operator == "conv" else cuda, operator).fp32_precision,
+)
+
+# Without these we assume that something is watching, so every call goes through the dispatcher.
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 2)
+_mode_at = _find("torch._C:_get_dispatch_stack_at", lambda index: None)
+_transforming = _find("torch._C:_are_functorch_transforms_active", lambda: True)
+_profiling = _find("torch._C:_autograd._profiler_enabled", lambda: True)
+
+_DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+_push_mode = _find("torch.utils._python_dispatch:_push_mode")
+_pop_mode = _find("torch.utils._python_dispatch:_pop_mode")
+CAN_RECORD = bool(_DispatchMode and _push_mode and _pop_mode)
+CAN_RECORD &= "torch._C:_get_dispatch_stack_at" not in MISSING
+
+
+class RecordingMode(_DispatchMode or object):  # type: ignore[misc]
+    """A dispatch mode that sees what our operators do inside, instead of the operators."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # it never runs while compiling, and skipping would import the compiler
 
-    def __enter__(self) -> "Follower":
+    def __enter__(self) -> None:
         # The base class also sets flags for the whole process. Two threads can leave those set,
         # and `torch.compile` then compiles nothing.
-        _python_dispatch._push_mode(self)
-        return self
+        _push_mode(self)
 
     def __exit__(self, *exception: Any) -> None:
-        _python_dispatch._pop_mode()
+        _pop_mode()
+
+
+def active_recorder() -> Any:
+    """This thread's `RecordingMode`, or None."""
+    return (
+        mode if dispatch_modes() == 1 and isinstance(mode := _mode_at(0), RecordingMode) else None
+    )
 
 
 def watched() -> bool:
-    """Whether a dispatch mode, a `torch.func` transform or the profiler must see operators."""
-    if modes := _dispatch_modes():
-        return modes > 1 or not isinstance(torch._C._get_dispatch_stack_at(0), Follower)
-    return _transforming() or _profiling()
-
-
-def packs_saved_tensors() -> bool:
-    """Whether hooks are in force on what autograd saves, as under checkpointing."""
-    return _saved_tensors_hooks(True) is not None
-
-
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-def float32_precisions() -> tuple[str, str]:
-    """PyTorch's TF32 switches, for convolutions and for matmuls."""
-    read = torch._C._get_fp32_precision_getter
-    return read("cuda", "conv"), read("cuda", "matmul")
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+    """Whether a dispatch mode, a `torch.func` transform or the profiler must see our operators."""
+    return active_recorder() is None if dispatch_modes() else _transforming() or _profiling()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves only `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def constant_while_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
+    if torch.__version__ >= (2, 15):  # its marker may have another name by then
+        return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
+# The attributes of a module that hold its parts and its hooks.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+COMPILED = "_orig_mod"  # the child of `torch.compile`'s wrapper, and so a prefix of its keys
+# Without those attributes every module counts as hooked, so it calls its children.
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{kind}") for kind in HOOKS]
+_OPAQUE = None in _GLOBAL_HOOKS or bool(
+    {CHILDREN, PARAMETERS, BUFFERS, *HOOKS} - {*vars(nn.Module())}
+)
+
+
 def has_hooks(module: nn.Module) -> bool:
-    # PyTorch 2.14's compiler guards these, but not the attributes, and so would reuse one block's
-    # graph for another that has a hook. That of 2.11 guards neither, and cannot trace their `bool`.
+    # PyTorch 2.14's compiler guards these entries, but not the attributes, and so would reuse one
+    # block's graph for another that has a hook. Older ones guard neither, and cannot trace `bool`.
     state = module.__dict__
-    return not not (  # noqa: SIM208
+    return _OPAQUE or not not (  # noqa: SIM208
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -117,14 +163,11 @@ def has_hooks(module: nn.Module) -> bool:
 
 @constant_while_compiling
 def has_global_hooks() -> bool:
-    """Whether a hook waits for every module. The FLOP counter's only name what it counts."""
-    if _module._global_backward_hooks or _module._global_backward_pre_hooks:
-        return True
-    before, after = _module._global_forward_pre_hooks, _module._global_forward_hooks
-    return bool(before or after) and not all(
-        isinstance(getattr(hook, "__self__", None), ModuleTracker)
-        for hook in (*before.values(), *after.values())
-    )
+    """Whether a hook is registered for all modules. The FLOP counter's hooks do not count."""
+    if _OPAQUE or not any(_GLOBAL_HOOKS):
+        return _OPAQUE
+    owners = [getattr(hook, "__self__", None) for kind in _GLOBAL_HOOKS for hook in kind.values()]
+    return not all(isinstance(owner, ModuleTracker) for owner in owners)
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
@@ -134,4 +177,4 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether `module.compile()` has been called on it."""
-    return module._compiled_call_impl is not None
+    return getattr(module, "_compiled_call_impl", None) is not None

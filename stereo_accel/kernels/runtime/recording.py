@@ -1,253 +1,147 @@
-"""Repeats a function's allocations and launches without running its Python again.
+"""Replays a call's operators and launches without the Python code that chose them.
 
-A pass spends most of its host time on slicing, on checks and on each launch's arguments, which all
-come out the same for tensors of the same form. Only the addresses differ. Unlike a CUDA graph, a
-recording holds no memory, and takes any tensors of that form.
+Most of an eager call's time on the host goes into checks, slices and kernel arguments. They come
+out the same whenever the tensors have the same shapes, strides and dtypes, so the second such call
+is recorded and later ones replay it. Unlike a CUDA graph, a recording holds no memory and takes
+any tensors. Autograd is never recorded. `STEREO_ACCEL_REPLAY=0` turns all this off.
 """
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeVar
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from stereo_accel.kernels.runtime import private, tuning
+from stereo_accel.kernels.runtime import backend, private, tuning
+from stereo_accel.kernels.runtime.private import Function
+from stereo_accel.kernels.runtime.recorder import Recorder
+from stereo_accel.kernels.runtime.snapshot import Snapshot
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Launch = Callable[..., None]  # takes the stream, and then values with addresses in place of tensors
+MOST_SIGNATURES = 512  # that are remembered for one function
+MOST_MODULE_SIGNATURES = 32  # and for one module, whose recordings are far longer
+# The calls of one signature that try to record it. The first call tunes, and may be the only one.
+_ATTEMPTS = (2, 4, 16, 256)
 
-MOST_FORMS = 512  # kept for one function
-ATTEMPTS = 4  # calls of one form, after which it is left to run as it is
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# Each gives a view of its first argument, or else a copy, which is noticed by its storage.
-_VIEWS = {
-    *("__getitem__", "chunk", "narrow", "select", "split", "split_with_sizes", "unbind"),
-    *("as_strided", "flatten", "movedim", "permute", "transpose", "view", "contiguous", "to"),
-}
-_QUESTIONS = {
-    *("__get__", "__len__", "dim", "element_size", "get_device", "is_contiguous"),
-    *("is_floating_point", "numel", "size", "storage_offset", "stride"),
-}
+class _Recording(NamedTuple):
+    replay: Callable[..., Any]
+    snapshot: Snapshot | None
 
-recorders: dict[int, "Listener"] = {}  # by thread
+
+# For each signature, its recording or else how many calls it has had.
+Recordings = dict[tuple, _Recording | int]
+_by_module: Any = tuning.forgettable(weakref.WeakKeyDictionary())
+
+
+def enabled() -> bool:
+    return os.environ.get("STEREO_ACCEL_REPLAY") != "0"
 
 
 def recorded(function: Function) -> Function:
-    """Replay `function` once its arguments' form repeats on a GPU.
+    """Replay `function` once its arguments' signature repeats on a GPU.
 
-    It takes positional arguments: first a tensor, then tensors, lists of them and hashable values.
-    What it does may depend only on those values, on the tensors' shapes, strides and dtypes, and on
-    the runtime's own settings. It returns None, a tensor or a flat list or tuple of them.
-
-    A call is recorded only if it does no more than allocate, take views and launch Triton kernels,
-    and returns whole tensors. Any other runs as it is, so keep PyTorch's own operators outside.
+    It takes positional arguments: a tensor, and then tensors, hashable values, and lists or tuples
+    of those. What it does may depend only on those values and on the tensors' shapes, strides and
+    dtypes. It returns tensors or None, alone or in lists and tuples. A call that reads a tensor's
+    values, or uses a tensor that it was not given, is not recorded.
     """
-    memo = tuning.new_memo()
+    recordings: Recordings = tuning.forgettable({})
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        first = args[0]
-        if not on_the_current_gpu(first) or recorders or private.watched():
+        if not _may_replay(args):
             return function(*args)
-        form: list[Any] = [tuning.settings()]
-        tensors: list[Tensor] = []
-        for arg in args:
-            if isinstance(arg, Tensor):
-                tensors.append(arg)
-                form.append(Tensor)
-            elif type(arg) is list:
-                tensors += arg
-                form.append(len(arg))
-            else:
-                form.append(arg)
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        form += [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
-        form += [address & 15 for address in addresses]
-
-        known = memo.get(key := tuple(form), 0)
-        if type(known) is Recording:
-            return known.replay(tensors, addresses)
-        if len(memo) >= MOST_FORMS:
-            memo.clear()
-        # A first call tunes, and its size may never come again. A capture puts tuning off.
-        if known in (0, ATTEMPTS) or torch.cuda.is_current_stream_capturing():
-            memo[key] = known or 1
-            return function(*args)
-        doubts = tuning.doubts()
-        with Recorder(tensors) as recorder:
-            result = function(*args)
-        memo[key] = recorder.finish(result) or known + (tuning.doubts() == doubts)
-        return result
+        if len(recordings) > MOST_SIGNATURES:
+            recordings.clear()
+        return _call(function, args, recordings, [])
 
     return call  # type: ignore[return-value]
 
 
-def note_launch(run: Launch, values: tuple) -> None:
-    """Tell this thread's recorder, if it has one, of a launch whose `values` are still tensors."""
-    if recorder := recorders.get(threading.get_ident()):
-        recorder.note(run, values)
+def replayed(function: Callable[..., Any], modules: Sequence[nn.Module], *args: Any) -> Any:
+    """`recorded(function)(*args)`, for a function that also uses `modules`, under `no_grad`.
 
-
-def on_the_current_gpu(tensor: Tensor) -> bool:
-    ordinary = type(tensor) in _ORDINARY and tensor.is_cuda
-    return ordinary and tensor.get_device() == private.current_device()
-
-
-class Listener:
-    """What a recorder adds to one of PyTorch's modes: it hears of its own thread's launches.
-
-    Attributes:
-        complete: False once the call has done something that a replay would leave out.
+    It is not recorded while they have a hook or a layer that is neither PyTorch's nor ours.
     """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.complete, self._doubts = True, tuning.doubts()
-
-    def __enter__(self) -> Self:
-        recorders[threading.get_ident()] = self
-        return super().__enter__()  # type: ignore[misc]
-
-    def __exit__(self, *exception: Any) -> None:
-        del recorders[threading.get_ident()]
-        super().__exit__(*exception)  # type: ignore[misc]
-
-    def note(self, run: Launch, values: tuple) -> None:
-        raise NotImplementedError
-
-    def repeatable(self) -> bool:
-        """Not if it met a trial, or a choice that was put off."""
-        return self.complete and self._doubts == tuning.doubts()
+    if torch.is_grad_enabled() or not (modules and _may_replay(args)) or private.has_global_hooks():
+        return function(*args)
+    if backend.selected() == "reference":
+        return function(*args)
+    recordings = _by_module.setdefault(modules[0], {})
+    if len(recordings) > MOST_MODULE_SIGNATURES:
+        recordings.clear()
+    return _call(function, args, recordings, [function.__code__, *map(id, modules)], modules)
 
 
-class Recording(NamedTuple):
-    """Tensors are numbered: the arguments, and then the allocations.
-
-    Launches pick their values from one pool: `constants`, then `pointers`, then `tuples`.
-    """
-
-    device: torch.device
-    allocations: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
-    constants: list[Any]
-    pointers: list[tuple[int, int]]  # a tensor's number, and the bytes from its start
-    tuples: list[list[int]]
-    launches: list[tuple[Launch, Callable[[list], tuple]]]
-    result: Callable[[list[Tensor]], Any]
-
-    def replay(self, tensors: list[Tensor], addresses: list[int]) -> Any:
-        device = self.device
-        for shape, strides, dtype in self.allocations:
-            tensors.append(fresh := torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            addresses.append(fresh.data_ptr())
-        pool = self.constants + [addresses[number] + offset for number, offset in self.pointers]
-        for places in self.tuples:
-            pool.append(tuple([pool[place] for place in places]))
-        stream = private.current_stream(device.index)
-        for run, pick in self.launches:
-            run(stream, *pick(pool))
-        return self.result(tensors)
-
-
-class Recorder(Listener, TorchFunctionMode):
-    """Follows one call, to learn which tensor each launch's pointers lie in."""
-
-    def __init__(self, arguments: list[Tensor]) -> None:
-        super().__init__()
-        self.tensors, self.given = list(arguments), len(arguments)
-        # By `id`, with the view itself so that its `id` is not given to another.
-        self.owners = {id(tensor): (number, tensor) for number, tensor in enumerate(arguments)}
-        self.launches: list[tuple[Launch, tuple]] = []
-        self.addresses_taken = 0
-        self.complete = len(self.owners) == self.given  # one tensor given twice may not be again
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.__name__
-        if name in _ALLOCATIONS:
-            self.owners[id(result)] = len(self.tensors), result
-            self.tensors.append(result)
-        elif name in _VIEWS and id(args[0]) in self.owners:
-            for view in result if isinstance(result, tuple | list) else [result]:
-                self.owners[id(view)] = self.owners[id(args[0])][0], view
-                self.complete &= view.untyped_storage() is args[0].untyped_storage()
-        elif name == "data_ptr":
-            self.addresses_taken += 1
-        elif name not in _QUESTIONS:
-            self.complete = False
-        return result
-
-    def note(self, run: Launch, values: tuple) -> None:
-        self.launches.append((run, values))
-
-    def finish(self, result: Any) -> Recording | None:
-        """None if the call did something that a recording would leave out."""
-        whole = {id(tensor): number for number, tensor in enumerate(self.tensors)}
-        single = result is None or isinstance(result, Tensor)
-        outputs = [whole.get(id(each)) for each in ([result] if single else result)]
-        launched = [leaf for _, values in self.launches for leaf in _leaves(values)]
-        tensors = {id(value): value for value in launched if isinstance(value, Tensor)}
-        device, allocated = self.tensors[0].device, self.tensors[self.given :]
-        # A launch takes each tensor's address once, and Triton takes those in a tuple again. Any
-        # more went to code that the recorder has not heard from.
-        bare = sum(isinstance(value, Tensor) for _, values in self.launches for value in values)
-        accounted = 2 * sum(id(value) in tensors for value in launched) - bare
-        if not (
-            self.repeatable()
-            and self.addresses_taken <= accounted
-            and self.launches
-            # An empty view's address is 0, and so lies in no tensor.
-            and all(view.numel() or key in whole for key, view in tensors.items())
-            and tensors.keys() <= self.owners.keys()
-            and (result is None or None not in outputs)
-            and all(tensor.device == device for tensor in allocated)
-        ):
-            return None
-
-        constants = {id(value): value for value in launched if id(value) not in tensors}
-        places = {key: place for place, key in enumerate([*constants, *tensors])}
-        tuples: list[list[int]] = []
-
-        def place(value: Any) -> int:
-            if not _holds_tensors(value):
-                return places[id(value)]
-            tuples.append([place(each) for each in value])
-            return len(places) + len(tuples) - 1
-
-        owners = [(self.owners[key][0], view) for key, view in tensors.items()]
-        kind = type(result)
-        return Recording(
-            device,
-            [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in allocated],
-            list(constants.values()),
-            [(n, view.data_ptr() - self.tensors[n].data_ptr()) for n, view in owners],
-            tuples,
-            [(run, itemgetter(*map(place, values))) for run, values in self.launches],
-            _returning(kind, outputs),
-        )
-
-
-def _holds_tensors(value: Any) -> bool:
-    return isinstance(value, tuple) and any(
-        isinstance(each, Tensor) or _holds_tensors(each) for each in value
+def _may_replay(args: tuple) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and type(first := args[0]) in (Tensor, nn.Parameter)
+        and first.is_cuda
+        and first.get_device() == private.current_device()
+        and not (private.dispatch_modes() or private.watched() or torch.jit.is_tracing())
+        and enabled()
     )
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if _holds_tensors(value):
-        for each in value:
-            yield from _leaves(each)
-    else:
-        yield value
+def _call(
+    function: Callable[..., Any],
+    args: tuple,
+    recordings: Recordings,
+    signature: list[Any],
+    modules: Sequence[nn.Module] = (),
+) -> Any:
+    tensors: list[Tensor] = []
+    _describe(args, signature, tensors)
+    if torch.is_grad_enabled() and private.any_requires_grad(*tensors):
+        return function(*args)
+    if len({*map(id, tensors)}) < len(tensors):  # which of them are the same tensor
+        signature += map([*map(id, tensors)].index, map(id, tensors))
+    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    known = recordings.get(key := (*signature, autocast, tuning.settings()), 0)
+
+    if isinstance(known, _Recording):
+        if known.snapshot is None or known.snapshot.is_current(modules):
+            stream = private.current_stream(tensors[0].get_device())
+            if not autocast:
+                return known.replay(stream, *tensors)
+            with torch.autocast("cuda", enabled=False):  # its casts have been recorded
+                return known.replay(stream, *tensors)
+        recordings.clear()  # a module has changed
+        known = 0
+    recordings[key] = calls = known + 1
+    if not (calls in _ATTEMPTS or calls % _ATTEMPTS[-1] == 0) or not _may_record(tensors[0]):
+        return function(*args)
+    snapshot = Snapshot(modules) if modules else None
+    if snapshot and not snapshot.replayable:
+        return function(*args)
+
+    recorder, trials = Recorder(tensors, snapshot.tensors if snapshot else ()), tuning.trial_count()
+    with tuning.paused(), recorder:
+        result = function(*args)
+    # A call that wanted to tune something would launch other kernels next time.
+    if tuning.trial_count() == trials and (replay := recorder.finish(result)):
+        recordings[key] = _Recording(replay, snapshot)
+    return result
 
 
-def _returning(kind: Any, numbers: list[Any]) -> Callable[[list[Tensor]], Any]:
-    if kind is type(None):
-        return lambda tensors: None
-    if issubclass(kind, Tensor):
-        return itemgetter(numbers[0])
-    return lambda tensors: kind([tensors[number] for number in numbers])
+def _may_record(first: Tensor) -> bool:
+    usable = not backend.interpreting() and not backend.triton_obstacle(first.device, torch.float32)
+    return private.CAN_RECORD and usable and not torch.cuda.is_current_stream_capturing()
+
+
+def _describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]) -> None:
+    """Add what a recording depends on to `signature`, and what it is given to `tensors`."""
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            signature += type(value), value.shape, value.stride(), value.dtype
+            signature += value.get_device(), value.data_ptr() & 15
+        elif isinstance(value, (list, tuple)):
+            signature += type(value), len(value)
+            _describe(value, signature, tensors)
+        else:
+            signature.append(value)

@@ -1,4 +1,4 @@
-"""Says whether modules are still as they were when a call of theirs was recorded."""
+"""Says whether modules have changed since a recording or a CUDA graph was made of their call."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime import private
 
 _KNOWN_PACKAGES = ("torch.nn.", "stereo_accel.")
-_FORM = Tensor.data_ptr, Tensor.stride, Tensor.numel, operator.attrgetter("dtype", "requires_grad")
+_LAYOUT = Tensor.data_ptr, Tensor.stride, Tensor.numel, operator.attrgetter("dtype")
 
 
 class Snapshot:
@@ -22,7 +22,8 @@ class Snapshot:
     Attributes:
         tensors: The parameters, the buffers and any other tensor among the attributes.
         hooks: Each hook's number, which is unique in the process.
-        familiar: Whether a call runs only PyTorch's code and ours, hooks aside.
+        replayable: Whether a call runs only PyTorch's code and ours, so that a replay, which skips
+            all Python code, leaves nothing out.
     """
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
@@ -45,26 +46,29 @@ class Snapshot:
             for tensor in self.tensors
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         ]
-        self._forms = self._read_forms()
-        self.hooks = {key for held in attributes for kind in private.HOOKS for key in held[kind]}
-        self.familiar = (
-            all(kind.__module__.startswith(_KNOWN_PACKAGES) for kind in set(map(type, modules)))
+        self._layouts = self._read_layouts()
+        self.hooks = {
+            key for held in attributes for kind in private.HOOKS for key in held.get(kind, ())
+        }
+        self.replayable = (
+            not any(map(private.has_hooks, modules))
+            and all(kind.__module__.startswith(_KNOWN_PACKAGES) for kind in set(map(type, modules)))
             and not any(map(callable, settings))  # such as a method that has been replaced
             and len(self._ordinary) == len(self.tensors)
         )
 
-    def holds(self, roots: Sequence[nn.Module]) -> bool:
-        """This precedes every replay, so its loops are all in C."""
+    def is_current(self, roots: Sequence[nn.Module]) -> bool:
+        """Every replay asks this, so its loops are all in C."""
         contents = self._read(roots)
         return (
             not any(self._empty)
             and len(contents) == len(self._contents)
             and all(map(operator.is_, contents, self._contents))
-            and self._read_forms() == self._forms  # `.to()` leaves a parameter the same object
+            and self._read_layouts() == self._layouts  # `.to()` leaves a parameter the same object
         )
 
     def _read(self, roots: Sequence[nn.Module]) -> list[Any]:
         return [*map(type, roots[:1]), *map(type, self._below), *chain.from_iterable(self._filled)]
 
-    def _read_forms(self) -> list[list[Any]]:
-        return [list(map(ask, self._ordinary)) for ask in _FORM]
+    def _read_layouts(self) -> list[list[Any]]:
+        return [list(map(ask, self._ordinary)) for ask in _LAYOUT]

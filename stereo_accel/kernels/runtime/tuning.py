@@ -1,11 +1,16 @@
-"""The one mechanism that chooses among candidates: a kernel's tiles, or a kernel and a library.
+"""Chooses among a kernel's tiles, or between a kernel and a library, by timing them on the card.
 
 `STEREO_ACCEL_TUNE=0` always takes the defaults, and `STEREO_ACCEL_TUNE=all` lifts the time limit.
+Triton's autotuner would not do: it never compares the candidates' results, and has no time limit.
 """
 
+import functools
 import inspect
 import os
+import statistics
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
@@ -14,19 +19,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stereo_accel.kernels.runtime import backend, private, records, trials
-from stereo_accel.kernels.runtime.allowance import Allowance, OutOfTime
+from stereo_accel.kernels.runtime import backend, private, trials, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
-from stereo_accel.kernels.runtime.records import Record
 
 Arguments = dict[str, Any]
-Results = dict[str, float | str]
 
-MARGIN = 0.97  # a candidate has to beat the default by more than the timer's noise
+# A process starts no more trials of a kind once they have taken this many seconds.
+BUDGET = {"tiles": 20.0, "contests": 10.0}
 # With no tensor this large, a launch leaves most of a card idle, and its time says little.
 SMALL_INPUT = 1 << 20
 PATIENCE = 100  # inconclusive trials of one kernel's tiles, after which this process gives up
-TIMERS: dict[str, trials.Timer] = {"cuda": trials.time_on_gpu}  # by the type of device
+LIBRARY_SHAPES = 4  # for each key, that go to a library which compiles again for every shape
 
 
 class Pin(NamedTuple):
@@ -38,16 +41,30 @@ class Pin(NamedTuple):
 
 class Choice(NamedTuple):
     label: str
-    lasting: bool = True  # False where nothing could be timed just now
-    from_small_input: bool = False
+    final: bool = True  # False if nothing could be timed just now, so a later call asks again
 
 
-DEFAULTS = Pin()
+_DEFAULTS = Pin()
 _forced: Pin | None = None
-_memos: list[dict] = []
+_caches: list[Any] = []
 _lock = threading.RLock()  # one trial at a time, or they would time each other
-_allowance = Allowance()
-_pauses = _doubts = 0
+_pauses = _trial_count = 0
+
+
+def forgettable(cache: Any) -> Any:
+    """`cache`, which holds something that depends on this process's choices."""
+    _caches.append(cache)
+    return cache
+
+
+def forget() -> None:
+    """Drop this process's choices and renew its time limit. The choices on disk stay."""
+    for cache in _caches:
+        cache.clear()
+
+
+_seconds_spent = forgettable(Counter())
+_inconclusive_trials = forgettable(Counter())
 
 
 @contextmanager
@@ -63,43 +80,28 @@ def forced(tile: int = 0, library: bool = False) -> Iterator[None]:
 
 def pin() -> Pin | None:
     """Deterministic mode takes the defaults, as two runs might time two different winners."""
-    if _forced is None and (private.deterministic() or private.cudnn_deterministic()):
-        return DEFAULTS
-    return _forced
-
-
-def new_memo() -> dict:
-    """A dictionary for choices made in this process."""
-    _memos.append({})
-    return _memos[-1]
-
-
-def forget() -> None:
-    """Drop this process's choices. Those on disk stay."""
-    for memo in _memos:
-        memo.clear()
-    _allowance.renew()
-
-
-def announce(model: object) -> None:
-    """A model's call begins. One that follows another's at once still gets time of its own."""
-    if not backend.tracing():
-        _allowance.give_to((id(model), torch.is_grad_enabled()))
+    deterministic = torch.are_deterministic_algorithms_enabled() or private.cudnn_deterministic()
+    return _forced or (_DEFAULTS if deterministic else None)
 
 
 def settings() -> tuple:
     """The settings of the process that change what a call launches, besides autocast's."""
-    return pin(), backend.selected(), *private.float32_precisions(), private.cudnn_enabled()
+    return pin(), backend.selected(), _library_settings()
 
 
-def doubts() -> int:
-    """Grows with each trial, and each choice that is put off. Such a call is not a typical one."""
-    return _doubts
+def _library_settings() -> tuple:
+    tf32 = private.fp32_precision("cuda", "conv"), private.fp32_precision("cuda", "matmul")
+    return private.cudnn_enabled(), private.cudnn_benchmark(), *tf32
+
+
+def trial_count() -> int:
+    """How many trials have run or been put off. A call that changes it is not a typical one."""
+    return _trial_count
 
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """No thread runs a trial meanwhile. Its wait for the GPU would spoil another's capture."""
+    """Put off every thread's trials. One that waits for the GPU would spoil a graph's capture."""
     global _pauses
     with _lock:
         _pauses += 1
@@ -110,113 +112,55 @@ def paused() -> Iterator[None]:
             _pauses -= 1
 
 
-_inconclusive = new_memo()  # how often, by key
-
-
 def choose(
+    kind: str,
     key: str,
     labels: Sequence[str],
     device: torch.device,
-    trial: Callable[[trials.Timer], Results],
-    *,
-    small_input: bool = False,
-    prepare: Callable[[], Any] = lambda: None,
-    idle: Callable[[], bool] = lambda: False,
-    tiles: bool = True,
+    prepare: Callable[[], Any],
+    trial: Callable[[], trials.Results],
 ) -> Choice:
-    """The fastest of `labels`, whose first is the default: on record, or else found by `trial`.
+    """The fastest of `labels`, whose first is the default: from the cache, or else from `trial`.
 
-    `prepare` does what the call would do anyway, such as compiling the default, and is not charged.
-    `idle` says that this call does no work, so that a later one has to be timed. `tiles` have to be
-    compiled, and may give way to each other between any two calls.
+    `kind` names a `BUDGET`. `prepare` compiles the default, which the call would have to do anyway,
+    so its time does not count.
     """
-    global _doubts
-    mode = _mode()
-    if mode == "0" or device.type not in TIMERS:
-        return Choice(labels[0])
-    with _lock, _allowance.meeting_a_kernel():
-        if mode != "all" and _allowance.in_a_trial and not _allowance.allows_a_trial(tiles):
-            raise OutOfTime
-        if len(labels) == 1:
-            prepare()
-            return Choice(labels[0])
-        card, key = card_of(device), f"{key}: {' | '.join(labels)}"
-        known = records.find(card, key)
-        if known is not None and known.winner not in labels:
-            known = None
-        if known is None or _worth_repeating(known, mode, small_input):
-            _doubts += 1
-            meanwhile = _safe_choice(known, labels[0])
-            if not _may_time(device) or idle():
-                return Choice(meanwhile, lasting=False)
-            try:
-                winner = _fastest(results := _measure(device, trial, prepare, tiles), labels[0])
-                basis: records.Basis = "timed on a small input" if small_input else "timed"
-            except OutOfTime:
-                if _allowance.in_a_trial:
-                    raise
-                winner, basis, results = meanwhile, "out of time", {}
-            except trials.Inconclusive:
-                _inconclusive[key] = _inconclusive.get(key, 0) + 1
-                return Choice(meanwhile, lasting=not tiles or _inconclusive[key] >= PATIENCE)
-            except torch.OutOfMemoryError:  # a trial needs copies; a later process may have room
-                return Choice(meanwhile)
-            if winner is None:  # all failed, which says more about this call than about the card
-                return Choice(meanwhile)
-            records.keep(card, known := Record(key, winner, basis, results))
-        return Choice(known.winner, from_small_input=known.basis == "timed on a small input")
-
-
-def _safe_choice(known: Record | None, default: str) -> str:
-    """A small input's winner may be the slowest on a large one. But the default may be wrong."""
-    if known is None or isinstance(known.results.get(default), float | int):
-        return default
-    return known.winner
-
-
-def _mode() -> str:
-    mode = os.environ.get("STEREO_ACCEL_TUNE") or "1"
+    global _trial_count
+    mode, default = os.environ.get("STEREO_ACCEL_TUNE") or "1", labels[0]
     if mode not in ("0", "1", "all"):
         raise ValueError(f"STEREO_ACCEL_TUNE must be 0, 1 or all, got {mode!r}")
-    return mode
-
-
-def _worth_repeating(record: Record, mode: str, small_input: bool) -> bool:
-    if record.basis == "timed on a small input":
-        return not small_input
-    return record.basis == "out of time" and mode == "all"
-
-
-def _may_time(device: torch.device) -> bool:
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    return not (capturing or _pauses or backend.tracing() or private.watched())
-
-
-def _measure(
-    device: torch.device,
-    trial: Callable[[trials.Timer], Results],
-    prepare: Callable[[], Any],
-    tiles: bool,
-) -> Results:
+    if mode == "0" or len(labels) == 1 or device.type != "cuda":
+        return Choice(default)
+    card, key = card_of(device), f"{key}: {' | '.join(labels)}"
     # A trial's backward pass stays on this thread: autograd's own would wait for the lock forever.
-    with (
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        torch.autograd.set_multithreading_enabled(False),
-    ):
-        prepare()
-        if _mode() != "all" and not _allowance.allows_a_trial(tiles):
-            raise OutOfTime
-        with _allowance.charging(tiles):
-            return trial(TIMERS[device.type])
-
-
-def _fastest(results: Results, default: str) -> str | None:
-    times = {
-        label: result * (MARGIN if label == default else 1)
-        for label, result in results.items()
-        if not isinstance(result, str)
-    }
-    return min(times, key=times.__getitem__, default=None)
+    with _lock, torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
+        if (known := tuning_cache.find(card, key)) and known.winner in labels:
+            return Choice(known.winner)
+        if mode != "all" and _seconds_spent[kind] >= BUDGET[kind]:
+            return Choice(default)  # nothing is cached, so the next process goes on from here
+        _trial_count += 1
+        if _pauses or torch.cuda.is_current_stream_capturing() or private.watched():
+            return Choice(default, final=False)
+        with suppress(Exception):  # the trial meets the error again, and reports it
+            prepare()
+        # A contest may hold trials of its kernels' tiles, whose time counts only once.
+        start = time.monotonic() - _seconds_spent.total()
+        try:
+            results = trial()
+        except trials.Inconclusive:
+            # A contest's sides save different tensors, and checkpointing needs the same ones twice.
+            _inconclusive_trials[key] += 1
+            return Choice(default, kind == "contests" or _inconclusive_trials[key] >= PATIENCE)
+        except torch.OutOfMemoryError:  # a trial needs copies; a later process may have room
+            return Choice(default)
+        finally:
+            _seconds_spent[kind] += time.monotonic() - _seconds_spent.total() - start
+        if (winner := trials.winner(results, default)) is not None:
+            medians = {
+                k: r if isinstance(r, str) else statistics.median(r) for k, r in results.items()
+            }
+            tuning_cache.keep(card, tuning_cache.Record(key, winner, medians))
+        return Choice(winner or default)
 
 
 def by_name(function: Callable[..., Any]) -> Callable[[Arguments], Any]:
@@ -228,17 +172,15 @@ def by_name(function: Callable[..., Any]) -> Callable[[Arguments], Any]:
     return lambda arguments: function(*pick(arguments))
 
 
-def tensors_in(arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
-    leaves = private.tree_leaves([arguments[name] for name in names])
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
 class Contest:
     """Runs a kernel of ours or a library's, whichever is faster on this card.
 
     Both take the same keywords, of which the first tensor gives the input's size. They change none,
     and return the same tensors. `key` and `library_by_default` take the keywords that they name.
     The library's values are the reference.
+
+    If `library_compiles_per_shape`, as cuDNN's attention does, the library gets only the first few
+    shapes of a key. On images of many sizes it would lose more by compiling than it gains.
     """
 
     def __init__(
@@ -249,10 +191,12 @@ class Contest:
         library: Callable[..., Any],
         key: Callable[..., Hashable],
         library_by_default: Callable[..., bool] = lambda: False,
+        library_compiles_per_shape: bool = False,
     ) -> None:
         self.name, self.kernel, self.library = name, kernel, library
         self._key, self._library_by_default = by_name(key), by_name(library_by_default)
-        self._memo = new_memo()
+        self._compiles_per_shape = library_compiles_per_shape
+        self._winners, self._library_shapes = forgettable({}), forgettable({})
 
     def __call__(self, **arguments: Any) -> Any:
         return (self.library if self.library_wins(arguments) else self.kernel)(**arguments)
@@ -263,36 +207,27 @@ class Contest:
             return pinned.library
         if backend.selected() == "kernel":
             return False
-        if pinned is not None:
+        first = next(value for value in arguments.values() if isinstance(value, Tensor))
+        if pinned is not None or first.numel() < SMALL_INPUT:
             return self._library_by_default(arguments)
-        for first in arguments.values():
-            if isinstance(first, Tensor):
-                break
-        key = first.device, self._key(arguments)
-        choice = self._memo.get(key)
-        if choice is None or (choice.from_small_input and first.numel() >= SMALL_INPUT):
-            choice = self._choose(first, key[1], arguments)
-            if choice.lasting:
-                self._memo[key] = choice
-        return choice.label == "library"
+        key = first.device, self._key(arguments), _library_settings()
+        winner = self._winners.get(key) or self._choose(key, arguments)
+        if winner == "kernel" or not self._compiles_per_shape:
+            return winner == "library"
+        if len(shapes := self._library_shapes.setdefault(key, set())) < LIBRARY_SHAPES:
+            shapes.add(first.shape)
+        return first.shape in shapes
 
-    def _choose(self, first: Tensor, key: Hashable, arguments: Arguments) -> Choice:
-        runs = {
-            "library": lambda: self.library(**arguments),
-            "kernel": lambda: self.kernel(**arguments),
+    def _choose(self, key: tuple, arguments: Arguments) -> str:
+        runs: trials.Runs = {
+            "library": functools.partial(self.library, **arguments),
+            "kernel": functools.partial(self.kernel, **arguments),
         }
         labels = list(runs)[:: 1 if self._library_by_default(arguments) else -1]
-
-        def prepare() -> None:
-            with suppress(Exception):  # the trial meets the error again, and reports it
-                runs[labels[0]]()
-
-        return choose(
-            f"{self.name} {key}",
-            labels,
-            first.device,
-            lambda timer: trials.compete(runs, trials.Buffers(), timer),
-            small_input=first.numel() < SMALL_INPUT,
-            prepare=prepare,
-            tiles=False,
+        trial = functools.partial(trials.compete, runs, trials.Buffers())
+        choice = choose(
+            "contests", f"{self.name} {key[1:]}", labels, key[0], runs[labels[0]], trial
         )
+        if choice.final:
+            self._winners[key] = choice.label
+        return choice.label

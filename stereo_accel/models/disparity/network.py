@@ -16,7 +16,7 @@ from stereo_accel.kernels.disparity.cost_volume.reference import cost_volume
 from stereo_accel.kernels.runtime.backend import tracing
 from stereo_accel.kernels.runtime.checks import check_views
 from stereo_accel.kernels.runtime.precision import compute_dtype
-from stereo_accel.kernels.runtime.replay import replayed
+from stereo_accel.kernels.runtime.recording import replayed
 from stereo_accel.models.disparity.features import (
     BLOCKS,
     CHANNELS,

@@ -36,6 +36,8 @@ def _launch(
     name: str, view: Tensor, last: bool, settings: Sequence[Any], **tensors: Tensor | None
 ) -> None:
     """Run one of the extension's functions on dense tensors. `view` has the views' shape."""
+    if recorder := private.active_recorder():
+        recorder.complete = False  # it can repeat only Triton's launches
     native = extension()
     start, step, levels, kind, groups, mask_left = settings
     dtype = getattr(native.Dtype, str(view.dtype).removeprefix("torch."))

@@ -149,6 +149,22 @@ def test_any_geometry_and_a_bias_keep_the_layout(conv, last):
         assert module(x).is_contiguous() != last
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"),
+    [((1, 3, 3), 1, 1), ([3, 1, 5], (1, 2, 2), (2, 1, 1)), ((3, 3), 1, (1, 2))],
+)
+def test_a_module_takes_a_size_for_each_axis(kernel, stride, dilation):
+    kind = sa.nn.ConvNorm3d if len(kernel) == 3 else sa.nn.ConvNorm2d
+    module = kind(16, 16, kernel, stride, dilation, activation=nn.ReLU()).to(DEVICE).half()
+    x = randn(2, 16, *(3, 4, 6)[-len(kernel) :], dtype=torch.half)
+    assert module(x).shape[2:] == (x.shape[2:] if stride == 1 else (3, 2, 3))
+    assert_matches_reference(module, x, ran=TRAINING)
+    with pytest.raises(ValueError, match="stride must be one integer or"):
+        kind(16, 16, stride=(1,) * 4)
+    with pytest.raises(ValueError, match="kernel_size must be a positive integer, got 0"):
+        kind(16, 16, [0] * len(kernel))
+
+
 @pytest.mark.parametrize("dtype", HALF)
 def test_operations_are_counted_as_pytorch_counts_them(dtype):
     layers = make_conv(3, 16, 16), make_norm(3, 16), make_conv(3, 16, 1)

@@ -5,7 +5,8 @@ from torch import Tensor
 from stereo_accel.kernels.disparity.cost_volume import op, reference
 from stereo_accel.kernels.disparity.cost_volume.extension import cuda_obstacle
 from stereo_accel.kernels.disparity.cost_volume.normalising import unit
-from stereo_accel.kernels.disparity.sampled_volume.reference import sampled_volume
+from stereo_accel.kernels.disparity.sampled_volume import op as sampled_op
+from stereo_accel.kernels.disparity.sampled_volume import reference as sampled_reference
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import (
     check_alike,
@@ -81,7 +82,10 @@ def _sampled_volume(
     if disparities.shape[1] == 0:
         raise ValueError(f"disparities must not be empty, got {list(disparities.shape)}")
     left = unit(left, groups) if kind == "cosine" else left
-    return sampled_volume(left, right, at_least_float32(disparities), kind, groups, mask_left)
+    settings = kind, int(groups), bool(mask_left) and kind in KINDS[:2]
+    if use_kernel("cost_volume", left, limit=sampled_op.limit(left, kind, groups)):
+        return sampled_op.sampled_volume(left, right, disparities.float(), *settings)
+    return sampled_reference.sampled_volume(left, right, at_least_float32(disparities), *settings)
 
 
 def check_kind(kind: str, groups: int) -> None:

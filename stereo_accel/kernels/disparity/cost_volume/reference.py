@@ -35,7 +35,7 @@ def cost_volume(
 
 def empty_volume(left: Tensor, levels: int, kind: str, groups: int) -> Tensor:
     batch, channels, height, width = left.shape
-    wide = {"concat": 2 * channels, "difference": channels, "correlation": groups}[kind]
+    wide = {"concat": 2 * channels, "difference": channels}.get(kind, groups)
     shape = (batch, wide, levels, height, width)
     return empty_channels_last(shape, left) if is_channels_last(left) else left.new_empty(shape)
 

@@ -8,9 +8,12 @@ from stereo_accel.kernels.attention.softmax import op, reference
 from tests.support.parity import DEVICE, DTYPES, assert_matches_reference, randn
 
 
-def by_definition(query, key, value, scale, disparities=None):
+def by_definition(query, key, value, scale, disparities=None, bias=None):
     width = query.shape[-1]
     scores = torch.einsum("bchi,bchj->bhij", query, key) * scale
+    if bias is not None:
+        x = torch.arange(width, device=DEVICE)
+        scores = scores + bias[x[:, None] - x + width - 1]
     if disparities is not None:
         allowed = [[i - j in disparities for j in range(width)] for i in range(width)]
         scores = scores.masked_fill(~torch.tensor(allowed, device=DEVICE), -torch.inf)
@@ -36,6 +39,60 @@ def test_both_backends_follow_the_definition(width, band, scale):
             both = sa.ops.stereo_attention(ql, qr, vl, vr, scale=scale, disparities=band)
             one = sa.ops.epipolar_attention(ql, qr, vr, scale=scale, disparities=band)
         torch.testing.assert_close((*both, one), (*expected, expected[0]), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("band", [None, range(-3, 9, 2)])
+def test_each_head_adds_its_bias_at_the_disparity(band, recomputed, monkeypatch):
+    if recomputed:
+        monkeypatch.setattr(reference, "SAVED_SCORES", 500)
+    features = [randn(2, channels, 2, 13) for channels in (6, 6, 4, 4)]
+    inputs = [each.requires_grad_() for each in (*features, randn(2, 25))]
+    mirrored, per_head = None if band is None else [-d for d in band], []
+    for ql, qr, vl, vr, bias in zip(*(t.chunk(2, 1) for t in features), inputs[4], strict=True):
+        left = by_definition(ql, qr, vr, 3**-0.5, band, bias)
+        per_head.append((left, by_definition(qr, ql, vl, 3**-0.5, mirrored, bias.flip(0))))
+    expected = [torch.cat(parts, 1) for parts in zip(*per_head, strict=True)]
+    with sa.backend("reference"):
+        actual = sa.ops.stereo_attention(*features, disparities=band, heads=2, bias=inputs[4])
+    torch.testing.assert_close(list(actual), expected)
+    weights = [torch.randn_like(each) for each in expected]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(r, inputs, weights) for r in (actual, expected))
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("name", "shape", "heads", "band"),
+    [
+        ("epipolar_attention", (1, 16, 3, 70), 2, None),
+        ("stereo_attention", (1, 6, 1, 130), 1, range(-2, 40)),
+        ("stereo_attention", (2, 24, 1, 9), 3, None),
+    ],
+)
+def test_kernels_with_heads_and_a_learned_bias(name, shape, heads, band, dtype):
+    def attend(*inputs):
+        return getattr(sa.ops, name)(*inputs[:-1], disparities=band, heads=heads, bias=inputs[-1])
+
+    stereo = name == "stereo_attention"
+    features = [randn(*shape, dtype=dtype) for _ in range(3 + stereo)]
+    ran = [f"{name}_backward" if stereo else "attention_backward"]
+    assert_matches_reference(attend, *features, randn(2 * shape[3] - 1, heads).T, ran=ran)
+
+
+def test_an_infinite_bias_masks_like_a_band_and_one_result_may_go_unused():
+    q, k = randn(1, 4, 2, 9), randn(1, 4, 2, 9)
+    bias = torch.full((2, 17), -torch.inf, device=DEVICE)
+    bias[:, 8 + 2 : 8 + 5] = 0
+
+    def attend(q, k, bias):
+        return sa.ops.stereo_attention(q, k, q, k, heads=2, bias=bias)[1]
+
+    assert_matches_reference(attend, q, k, bias, ran=["stereo_attention_backward"])
+    with sa.backend("kernel"):
+        banded = sa.ops.stereo_attention(q, k, q, k, heads=2, disparities=range(2, 5))[1]
+        torch.testing.assert_close(attend(q, k, bias), banded)
 
 
 def test_the_reference_joins_its_chunks_of_channels_first_rows(monkeypatch):
@@ -118,8 +175,11 @@ def test_half_precision_scores_past_the_largest_half(backend, sign):
 
 def test_registrations():
     q, k, v, w = (randn(1, 4, 2, 5).requires_grad_() for _ in range(4))
-    torch.library.opcheck(op.attention.registered, (q, k, v, 0.5, 2, 2, None))
-    torch.library.opcheck(op.stereo_attention.registered, (q, k, v, w, 0.5, [0, 2, 1]))
+    torch.library.opcheck(op.attention.registered, (q, k, v, None, 0.5, 2, 2, None, True))
+    bias = randn(2, 9).requires_grad_()
+    torch.library.opcheck(
+        op.stereo_attention.registered, (q, k, v, w, bias, 0.5, 2, [0, 2, 1], True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,6 +192,9 @@ def test_registrations():
         (lambda x: sa.ops.stereo_attention(x, x, x, x[:, :1]), "value_left and value_right"),
         (lambda x: sa.ops.stereo_attention(x, x, x, x, disparities=range(3, 3)), r"range\(3, 3\)"),
         (lambda x: sa.ops.patch_attention(x, x, x, heads=3), "heads=3 .* 4 channels"),
+        (lambda x: sa.ops.epipolar_attention(x, x, x[:, :3], heads=2), "value's 3 channels"),
+        (lambda x: sa.ops.epipolar_attention(x, x, x, bias=x[0, 0]), r"bias .*\[1, 9\].*\[2, 5\]"),
+        (lambda x: sa.ops.epipolar_attention(x, x, x, bias=x.bool()), "bias .* torch.bool"),
         (lambda x: sa.ops.patch_attention(x, x, x, patch=0), "patch .* got 0"),
     ],
 )

@@ -23,7 +23,7 @@ def volume_of(kind, groups=2, mask_left=True):
 
 
 def by_grid_sample(left, right, disparities, kind, mask_left):
-    batch, depth, height, width = disparities.shape
+    _, depth, height, width = disparities.shape
     x = torch.arange(width) - disparities
     y = torch.linspace(-1, 1, height, dtype=x.dtype)[:, None].expand_as(x)
     grid = torch.stack([2 * x / (width - 1) - 1, y], -1).flatten(1, 2)

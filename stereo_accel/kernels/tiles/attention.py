@@ -11,6 +11,7 @@ import triton.language as tl
 from stereo_accel.kernels.tiles.pointwise import load_columns, side, store_tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -39,17 +40,46 @@ def find_tile(
 
 
 @triton.jit
+def token_tile(
+    origin: tl.tensor, span: tl.tuple, first: tl.tensor, PATCH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """BLOCK tokens as `(base pixel, offsets from it, which are real, whether all are real)`.
+
+    The offsets do not depend on `first` where that can be avoided, so a loop only moves the base.
+    """
+    token = tl.arange(0, BLOCK)
+    if PATCH == 0:
+        base, offsets, real = origin + first, token, token < span[1] - first
+        whole = first + BLOCK <= span[1]
+    else:
+        if BLOCK % PATCH == 0:
+            top = first // PATCH
+        else:
+            top, token = 0, first + token
+        y, x = token // PATCH, token % PATCH
+        base, offsets = origin + top * span[2], y * span[2] + x
+        real = (y < span[0] - top) & (x < span[1])
+        whole = (first + BLOCK <= span[0] * PATCH) & (span[1] == PATCH)
+    return base, offsets, real, whole
+
+
+@triton.jit
 def tokens(
     origin: tl.tensor, span: tl.tuple, first: tl.tensor, PATCH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """The pixels of BLOCK tokens, and which of them are real."""
-    token = first + tl.arange(0, BLOCK)
-    if PATCH == 0:
-        at = (origin + token, token < span[1])
-    else:
-        y, x = token // PATCH, token % PATCH
-        at = (origin + (y * span[2] + x), (y < span[0]) & (x < span[1]))
-    return at
+    tile = token_tile(origin, span, first, PATCH, BLOCK)
+    return tile[0] + tile[1].to(tl.int64), tile[2]
+
+
+@triton.jit
+def load_tokens(
+    tensor: tl.tensor, tile: tl.tuple, C: tl.constexpr, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The first C channels of a `token_tile`."""
+    c = tl.arange(0, side(C))[None, :]
+    pointers = tensor + tile[0] * STRIDE + (tile[1][:, None] * STRIDE + c)
+    return tl.load(pointers, tile[2][:, None] & (c < C), 0)
 
 
 @triton.jit
@@ -70,38 +100,51 @@ def partner_tokens(
 
 
 @triton.jit
-def masked_scores(
-    own: tl.tensor,
-    other: tl.tensor,
-    other_is_real: tl.tensor,
-    offset: tl.tensor,
-    band: tl.tuple,
-    scale: tl.tensor,
-    BAND: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """Scores in base 2, -inf where excluded. `offset` is the disparity of the first pair."""
-    products = tl.dot(own, tl.trans(other), input_precision=PRECISION)
-    return _masked(products, other_is_real, offset, band, scale, BAND)
+def _load_bias(pointers: tl.tensor) -> tl.tensor:
+    """`tl.load`, but straight into the layout of the scores.
+
+    Triton would load the tile in a layout of its own and pass it through shared memory, which
+    triples the kernel's time. Its interpreter has no inline PTX.
+    """
+    if INTERPRETED:
+        return tl.load(pointers)
+    else:
+        load: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
+        return tl.inline_asm_elementwise(load, "=f,l", [pointers], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
-def _masked(
+def masked_scores(
     products: tl.tensor,
-    other_is_real: tl.tensor,
+    partners: "tl.tuple | None",
     offset: tl.tensor,
-    band: tl.tuple,
     scale: tl.tensor,
+    bias: "tl.tensor | None",
+    band: tl.tuple,
     BAND: tl.constexpr,
 ) -> tl.tensor:
-    scores = products * (scale * LOG2_E) + tl.where(other_is_real, 0.0, float("-inf"))[None, :]
+    """Scores in base 2, with -inf where a pair is excluded.
+
+    `partners` is the columns' `token_tile`, or None if unreal columns do no harm. `offset` is the
+    disparity of the first pair, and `bias` points at the entry for disparity 0, in base 2.
+    """
+    own_x, other_x = tl.arange(0, products.shape[0]), tl.arange(0, products.shape[1])
+    # An explicit fma rounds the scores alike in every pass. A plain product might be fused with
+    # the subtraction of the peak, and its rounding error would then overflow for huge scores.
+    added = 0.0 if bias is None else _load_bias((bias + offset + own_x)[:, None] - other_x[None, :])
+    scores = tl.fma(products, scale * LOG2_E, added)
+    # Most tiles lie wholly inside the image and the band, and branch past the masks.
+    if partners is not None:  # noqa: SIM102 (only this test is made at compile time)
+        if not partners[3]:
+            scores = tl.where(partners[2][None, :], scores, float("-inf"))
     if BAND != 0:
-        own_x, other_x = tl.arange(0, scores.shape[0]), tl.arange(0, scores.shape[1])
-        above_lowest = (own_x + (offset - band[0]))[:, None] - other_x[None, :]
-        allowed = (above_lowest >= 0) & (above_lowest <= band[1] - band[0])
-        if BAND == 2:
-            allowed &= above_lowest % band[2] == 0
-        scores = tl.where(allowed, scores, float("-inf"))
+        lowest, highest = offset - products.shape[1] + 1, offset + products.shape[0] - 1
+        if (lowest < band[0]) | (highest > band[1]) | (BAND == 2):
+            above_lowest = (own_x + (offset - band[0]))[:, None] - other_x[None, :]
+            allowed = above_lowest.to(tl.uint32) <= (band[1] - band[0]).to(tl.uint32)
+            if BAND == 2:
+                allowed &= above_lowest % band[2] == 0
+            scores = tl.where(allowed, scores, float("-inf"))
     return scores
 
 
@@ -124,11 +167,12 @@ def attend(
     band: "tl.tuple | None" = None,
     BAND: tl.constexpr = 0,
     CHUNK: tl.constexpr = 0,
+    bias: "tl.tensor | None" = None,
 ) -> tl.tuple:
-    """A tile of queries' averages of the values (or of the keys), and their log2-sum-exp.
+    """Attention for a tile of queries: the result and its log2-sum-exp. Values default to the keys.
 
-    With a CHUNK, `query` is `(address, at)`, laid out as the keys, and is read anew for every tile
-    of them, CHUNK channels at a time. Three TF32 products would hold it twice in registers.
+    With a CHUNK, `query` is `(address, at)` in the keys' layout, and is read again for every tile
+    of keys, CHUNK channels at a time, because three TF32 products would hold it twice in registers.
     """
     BLOCK: tl.constexpr = query.shape[0] if CHUNK == 0 else query[1][0].shape[0]
     # A finite start keeps inf - inf out of a query that meets no key.
@@ -136,25 +180,23 @@ def attend(
     total = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
     start, stop = partner_tokens(span, first, band, PATCH, BAND, BLOCK)
     for key_first in range(start, stop, KEYS):
-        at = tokens(origin, span, key_first, PATCH, KEYS)
+        partners = token_tile(origin, span, key_first, PATCH, KEYS)
         if CHUNK == 0:
-            key = load_columns(keys, at, tl.arange(0, side(C)), C, KEY_STRIDE)
+            key = load_tokens(keys, partners, C, KEY_STRIDE)
             products = tl.dot(query, tl.trans(key), input_precision=PRECISION)
         else:
             products = tl.full((BLOCK, KEYS), 0.0, tl.float32)
+            at = tokens(origin, span, key_first, PATCH, KEYS)
             for channel in range(0, C, CHUNK):
                 c = channel + tl.arange(0, CHUNK)
                 own = load_columns(query[0], query[1], c, C, KEY_STRIDE)
                 other = load_columns(keys, at, c, C, KEY_STRIDE)
                 products = tl.dot(own, tl.trans(other), products, input_precision=PRECISION)
-        scores = _masked(products, at[1], first - key_first, band, scale, BAND)
+        scores = masked_scores(products, partners, first - key_first, scale, bias, band, BAND)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass, peak = mass * shrink + tl.sum(weights, 1), new_peak
-        if values is None:
-            value = key
-        else:
-            value = load_columns(values, at, tl.arange(0, side(CV)), CV, VALUE_STRIDE)
+        value = key if values is None else load_tokens(values, partners, CV, VALUE_STRIDE)
         total = tl.dot(
             weights.to(keys.dtype.element_ty),
             value.to(keys.dtype.element_ty),

@@ -13,11 +13,13 @@ from stereo_accel.kernels.attention.limits import channel_limit
 from stereo_accel.kernels.attention.softmax import op, reference
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import disparity_range
+from stereo_accel.kernels.runtime.gradients import wants_gradient
 from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.kernels.runtime.precision import autocast
+from stereo_accel.kernels.runtime.private import watched
 from stereo_accel.kernels.runtime.tuning import SMALL_INPUT, Contest
 
-Rows = Callable[[Sequence[Tensor], float, range | None], Sequence[Tensor]]
+Rows = Callable[[Sequence[Tensor], float, range | None, int, Tensor | None], Sequence[Tensor]]
 
 
 def epipolar_attention(
@@ -62,11 +64,21 @@ def patch_attention(
 ) -> Tensor:
     query, key, value = autocast(query, key, value)
     scale = _scale(scale, query.shape[1] // heads)
-    if use_kernel("patch_attention", query, limit=channel_limit(query, value, heads=heads)):
-        out = op.attention(query, key, value, scale, patch, heads, None)[0]
+    limit = channel_limit(query, value, heads=heads) or _patch_limit(patch, query, key, value)
+    if use_kernel("patch_attention", query, limit=limit):
+        training = _may_differentiate(query, key, value)
+        out = op.attention(query, key, value, None, scale, patch, heads, None, training)[0]
     else:
         out = reference.patch_attention(query, key, value, patch, heads, scale)
     return in_layout_of(query, out)
+
+
+def _patch_limit(patch: int, *tensors: Tensor) -> str | None:
+    """The kernels hold offsets within a patch in 32 bits."""
+    widest = max(max(tensor.shape[1], tensor.stride(3)) for tensor in tensors)
+    if patch * tensors[0].shape[3] * widest >= 1 << 31:
+        return "the kernel takes a row of patches with fewer than 2^31 elements"
+    return None
 
 
 def _along_rows(
@@ -80,41 +92,47 @@ def _along_rows(
     """One direction for three tensors, and both for four."""
     query, value = tensors[0], tensors[-1]
     scale, band = _scale(scale, query.shape[1] // heads), _band(disparities)
-    if heads > 1 or bias is not None:
-        return reference.along_rows(tensors, scale, band, heads, bias)
-    ours = use_kernel(name, query, limit=channel_limit(query, value))
-    if ours and band is None and not torch.compiler.is_compiling():
-        training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        call = {"query": query, "tensors": tensors, "scale": scale, "training": training}
-        ours = not _OURS_OR_SDPA.library_wins(call)
-    return (_by_kernel if ours else reference.along_rows)(tensors, scale, band)
+    ours = use_kernel(name, query, limit=channel_limit(query, value, heads=heads))
+    if ours and band is None and bias is None and not torch.compiler.is_compiling():
+        training = wants_gradient(*tensors)
+        call = {"query": query, "tensors": tensors, "scale": scale, "heads": heads}
+        ours = not _OURS_OR_SDPA.library_wins(call | {"training": training})
+    return (_by_kernel if ours else reference.along_rows)(tensors, scale, band, heads, bias)
 
 
-def _by_kernel(tensors: Sequence[Tensor], scale: float, band: range | None) -> Sequence[Tensor]:
+def _by_kernel(
+    tensors: Sequence[Tensor], scale: float, band: range | None, heads: int, bias: Tensor | None
+) -> Sequence[Tensor]:
     bounds = None if band is None else [band[0], band[-1], band.step]
+    training = _may_differentiate(*tensors, *([] if bias is None else [bias]))
     if len(tensors) == 3:
-        return op.attention(*tensors, scale, 0, 1, bounds)[:1]
-    return op.stereo_attention(*tensors, scale, bounds)[:2]
+        return op.attention(*tensors, bias, scale, 0, heads, bounds, training)[:1]
+    return op.stereo_attention(*tensors, bias, scale, heads, bounds, training)[:2]
+
+
+def _may_differentiate(*tensors: Tensor) -> bool:
+    """Under `torch.func.vmap`, a tensor does not say whether it requires a gradient."""
+    return wants_gradient(*tensors) or (not torch.compiler.is_compiling() and watched())
 
 
 def _trial(
-    rows: Rows, query: Tensor, tensors: list[Tensor], scale: float, training: bool
+    rows: Rows, query: Tensor, tensors: list[Tensor], scale: float, heads: int, training: bool
 ) -> Sequence[Tensor]:
-    """Whichever wins runs both passes, so training times both."""
+    """The faster implementation will run both passes, so in training both are timed."""
     if not training:
-        return rows(tensors, scale, None)
+        return rows(tensors, scale, None, heads, None)
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     # The caller's own hooks, such as checkpointing's, must not see a trial's tensors.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        outputs = rows(leaves, scale, None)
+        outputs = rows(leaves, scale, None, heads, None)
     return [*outputs, *torch.autograd.grad(outputs, leaves, [out.detach() for out in outputs])]
 
 
-def _kind_of_rows(query: Tensor, tensors: list[Tensor], training: bool) -> tuple:
-    """SDPA gains on long rows, so each doubling of the width has a contest of its own."""
+def _kind_of_rows(query: Tensor, tensors: list[Tensor], heads: int, training: bool) -> tuple:
+    """SDPA does better on long rows, so compare the two again at each doubling of the width."""
     _, channels, _, width = query.shape
     size = width.bit_length(), query.numel() < SMALL_INPUT
-    return query.dtype, channels, tensors[-1].shape[1], len(tensors), training, *size
+    return query.dtype, channels, tensors[-1].shape[1], heads, len(tensors), training, *size
 
 
 _OURS_OR_SDPA = Contest(

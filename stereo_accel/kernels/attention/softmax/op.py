@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stereo_accel.kernels.attention.limits import attention_flops
 from stereo_accel.kernels.runtime.layout import channels_last
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.registration import Operator, flop_formula, kernel_op, save, saved
 
 
 @kernel_op
@@ -17,18 +17,22 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
     scale: float,
     patch: int,
     heads: int,
     band: list[int] | None,
+    training: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each query's log-sum-exp for the backward pass. Rows if `patch` is 0."""
+    """The result, and in training each query's log-sum-exp. Rows if `patch` is 0."""
     kernels = _kernels()
-    out, logsumexp = _attention_outputs(query, key, value, scale, patch, heads, band)
+    out, logsumexp = _attention_outputs(
+        query, key, value, bias, scale, patch, heads, band, training
+    )
     kernels.forward(
-        kernels.Side(*_readable(query), out=out, logsumexp=logsumexp),
+        kernels.Side(*_readable(query), out=out, logsumexp=logsumexp if training else None),
         kernels.Side(*_readable(key), *_readable(value)),
-        kernels.Pattern(scale, patch, heads, band, channel_axis=1),
+        _pattern(bias, scale, patch, heads, band),
     )
     return out, logsumexp
 
@@ -39,22 +43,22 @@ def attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
     out: Tensor,
     logsumexp: Tensor,
     scale: float,
     patch: int,
     heads: int,
     band: list[int] | None,
+    to_bias: bool,
 ) -> list[Tensor]:
-    kernels = _kernels()
+    kernels, pattern = _kernels(), _pattern(bias, scale, patch, heads, band)
     d_query, d_key, d_value = gradients = _like(query, key, value)
-    grad, pattern = channels_last(grad), kernels.Pattern(scale, patch, heads, band, channel_axis=1)
-    delta = kernels.deltas(channels_last(out), grad, heads, channel_axis=1)
-    queries = kernels.Side(*_readable(query), None, grad, logsumexp.contiguous(), delta, d_query)
+    queries = _queries(*_readable(query), None, grad, out, logsumexp, d_query, None)
     keys = kernels.Side(*_readable(key), *_readable(value), d_scored=d_key, d_value=d_value)
     kernels.backward(queries, keys, pattern)
     kernels.backward(keys, queries, pattern.mirrored())
-    return gradients
+    return [*gradients, kernels.bias_gradient(queries, keys, pattern)] if to_bias else gradients
 
 
 @kernel_op
@@ -63,14 +67,18 @@ def stereo_attention(
     query_right: Tensor,
     value_left: Tensor,
     value_right: Tensor,
+    bias: Tensor | None,
     scale: float,
+    heads: int,
     band: list[int] | None,
+    training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernels = _kernels()
-    outputs = _stereo_outputs(query_left, query_right, value_left, value_right)
     queries, values = _readable(query_left, query_right), _readable(value_left, value_right)
-    left, right = map(kernels.Side, queries, values, outputs[:2], outputs[2].unbind())
-    kernels.forward(left, right, kernels.Pattern(scale, band=band, channel_axis=1))
+    outputs = _stereo_outputs(*queries, *values, bias, scale, heads, band, training)
+    logsumexps = outputs[2].unbind() if training else (None, None)
+    left, right = map(kernels.Side, queries, values, outputs[:2], logsumexps)
+    kernels.forward(left, right, _pattern(bias, scale, 0, heads, band))
     return outputs
 
 
@@ -82,23 +90,40 @@ def stereo_attention_backward(
     query_right: Tensor,
     value_left: Tensor,
     value_right: Tensor,
+    bias: Tensor | None,
     out_left: Tensor,
     out_right: Tensor,
     logsumexp: Tensor,
     scale: float,
+    heads: int,
     band: list[int] | None,
+    to_bias: bool,
 ) -> list[Tensor]:
-    kernels = _kernels()
+    kernels, pattern = _kernels(), _pattern(bias, scale, 0, heads, band)
     gradients = _like(query_left, query_right, value_left, value_right)
-    queries, values = _readable(query_left, query_right), _readable(value_left, value_right)
-    sides = []
-    for view, (grad, out) in enumerate(((grad_left, out_left), (grad_right, out_right))):
-        grad = channels_last(grad)
-        delta = kernels.deltas(channels_last(out), grad, 1, channel_axis=1)
-        softmax = grad, logsumexp[view].contiguous(), delta
-        sides.append(kernels.Side(queries[view], values[view], *softmax, *gradients[view::2]))
-    kernels.backward(*sides, kernels.Pattern(scale, band=band, channel_axis=1))
-    return gradients
+    inputs = _readable(query_left, query_right), _readable(value_left, value_right)
+    results = (grad_left, grad_right), (out_left, out_right), logsumexp.unbind()
+    left, right = map(_queries, *inputs, *results, gradients[:2], gradients[2:])
+    kernels.backward(left, right, pattern)
+    return [*gradients, kernels.bias_gradient(left, right, pattern)] if to_bias else gradients
+
+
+def _pattern(bias: Tensor | None, *settings: Any) -> Any:
+    return _kernels().Pattern(*settings, channel_axis=1, bias=_kernels().bias_tables(bias))
+
+
+def _queries(
+    query: Tensor,
+    value: Tensor | None,
+    grad: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    d_query: Tensor,
+    d_value: Tensor | None,
+) -> Any:
+    """A side of the backward pass that has attended, with room for its deltas."""
+    softmax = channels_last(grad), logsumexp.contiguous(), logsumexp.new_empty(logsumexp.shape)
+    return _kernels().Side(query, value, *softmax, d_query, d_value, channels_last(out))
 
 
 @functools.cache
@@ -124,49 +149,58 @@ def _like(*tensors: Tensor) -> list[Tensor]:
     return [torch.empty_like(tensor, memory_format=torch.channels_last) for tensor in tensors]
 
 
-@attention.register_fake
-def _attention_outputs(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, patch: int, heads: int, band: Any
-) -> tuple[Tensor, Tensor]:
+def _empty_logsumexp(query: Tensor, heads: int, training: bool, *sides: int) -> Tensor:
     batch, _, height, width = query.shape
-    return _like(value)[0], query.new_empty((batch, height, width, heads), dtype=torch.float32)
+    return query.new_empty((*sides, batch, height, width, heads * training), dtype=torch.float32)
+
+
+@attention.register_fake
+def _attention_outputs(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, heads, _, training = rest
+    return *_like(value), _empty_logsumexp(query, heads, training)
 
 
 @stereo_attention.register_fake
-def _stereo_outputs(
-    query_left: Tensor, query_right: Tensor, value_left: Tensor, value_right: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch, _channels, height, width = query_left.shape
-    left, right = _like(value_left, value_right)
-    return left, right, query_left.new_empty((2, batch, height, width), dtype=torch.float32)
+def _stereo_outputs(query: Tensor, other_query: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *values, _, _, heads, _, training = rest
+    return *_like(*values), _empty_logsumexp(query, heads, training, 2)
 
 
-attention_backward.register_fake(lambda *arguments: _like(*arguments[1:4]))
-stereo_attention_backward.register_fake(lambda *arguments: _like(*arguments[2:6]))
+def _empty_gradients(inputs: Sequence[Any], to_bias: bool) -> list[Tensor]:
+    *features, bias = inputs
+    return _like(*features) + ([bias.new_empty(bias.shape, dtype=torch.float32)] if to_bias else [])
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    tensors = [argument for argument in inputs if isinstance(argument, Tensor)]
-    save(ctx, *tensors, *output)
-    ctx.mark_non_differentiable(output[-1])
-    ctx.settings = inputs[len(tensors) :]
+attention_backward.register_fake(lambda *given: _empty_gradients(given[1:5], given[-1]))
+stereo_attention_backward.register_fake(lambda *given: _empty_gradients(given[2:7], given[-1]))
 
 
-def _differentiate(backward: Any) -> Any:
-    def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        d_inputs = backward(*grads[:-1], *saved(ctx), *ctx.settings)
-        return *d_inputs, *[None] * len(ctx.settings)
+def _register_gradients(forward: Operator, backward: Operator, count: int) -> None:
+    """The first `count` inputs are tensors, and the last of those is the bias."""
 
-    return gradients
+    def setup(ctx: Any, inputs: tuple, output: tuple) -> None:
+        save(ctx, *inputs[:count], *output)
+        ctx.mark_non_differentiable(output[-1])
+        ctx.set_materialize_grads(False)  # or the log-sum-exp would get a tensor of zeros
+        ctx.settings = inputs[count:-1]
+
+    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = saved(ctx)
+        pairs = zip(grads[:-1], tensors[count:-1], strict=True)
+        filled = [torch.zeros_like(out) if grad is None else grad for grad, out in pairs]
+        d_inputs = backward(*filled, *tensors, *ctx.settings, ctx.needs_input_grad[count - 1])
+        return *d_inputs, *[None] * (len(ctx.needs_input_grad) - len(d_inputs))
+
+    forward.register_autograd(gradients, setup_context=setup)
 
 
-attention.register_autograd(_differentiate(attention_backward), setup_context=_save)
-stereo_attention.register_autograd(_differentiate(stereo_attention_backward), setup_context=_save)
+_register_gradients(attention, attention_backward, 4)
+_register_gradients(stereo_attention, stereo_attention_backward, 5)
 
 
-flop_formula("attention")(lambda q, k, v, scale, patch, *_, **__: attention_flops(q, v, patch))
+flop_formula("attention")(lambda q, k, v, *rest, **_: attention_flops(q, v, rest[2]))
 flop_formula("attention_backward")(
-    lambda grad, q, k, v, out, logsumexp, scale, patch, *_, **__: 2 * attention_flops(q, v, patch)
+    lambda _g, q, k, v, *rest, **_: 2 * attention_flops(q, v, rest[4])
 )
 flop_formula("stereo_attention")(lambda q, _q, v, *_, **__: 2 * attention_flops(q, v))
 flop_formula("stereo_attention_backward")(lambda v, _v, q, *_, **__: 4 * attention_flops(q, v))

@@ -17,7 +17,6 @@ from stereo_accel.training import Recipe, train
 from tests.support.parity import randomised
 from tests.training.recipes import SCENES
 
-
 MODELS = {
     "nafssr": lambda: sa.models.NAFSSR(width=16, blocks=2, scale=2),
     "sled-net": lambda: sa.models.SLEDNet(
@@ -67,7 +66,9 @@ def count_calls(module):
     return calls
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["nafssr", "sled-net", pytest.param("marssqe", marks=pytest.mark.slow)]
+)
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_replayed_model_gives_the_models_results_and_they_stay(name):

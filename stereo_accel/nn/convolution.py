@@ -8,7 +8,6 @@ from torch import nn
 from stereo_accel.kernels.runtime.checks import check_positive
 from stereo_accel.nn.fusion import ConvNorm
 
-
 Sizes = int | Sequence[int]
 _LAYERS: dict[int, Any] = {2: (nn.Conv2d, nn.BatchNorm2d), 3: (nn.Conv3d, nn.BatchNorm3d)}
 

@@ -144,9 +144,6 @@ def unrolled(*steps: Step) -> list[Any]:
     return _unrolled(steps)[0]
 
 
-is_stock = is_plain
-
-
 def rectifier_of(module: Any) -> Rectifier | None:
     kind = type(module)
     if kind is nn.ReLU:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from stereo_accel.kernels.convolution.activation import Activation
 from stereo_accel.kernels.convolution.resample import average_pool
 from stereo_accel.nn.convolution import ConvNorm3d
-from stereo_accel.nn.fusion import FusedSequential, call, is_stock
+from stereo_accel.nn.fusion import FusedSequential, call
+from stereo_accel.nn.stock import is_plain
 
 
 class AveragePool2d(nn.AvgPool2d):
@@ -35,7 +36,7 @@ def whole_window(pool: Any) -> int | None:
 
 def stock_window(pool: Any) -> int | None:
     """The same, for a module that may have been replaced or hooked."""
-    ours = type(pool) in (AveragePool2d, AveragePool3d) and is_stock(pool)
+    ours = type(pool) in (AveragePool2d, AveragePool3d) and is_plain(pool)
     return whole_window(pool) if ours else None
 
 

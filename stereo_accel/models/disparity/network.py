@@ -28,7 +28,8 @@ from stereo_accel.models.disparity.features import (
 )
 from stereo_accel.models.disparity.layers import with_relus
 from stereo_accel.nn.convolution import ConvNorm3d
-from stereo_accel.nn.fusion import is_stock, rectifier_of, run, unrolled
+from stereo_accel.nn.fusion import rectifier_of, run, unrolled
+from stereo_accel.nn.stock import is_plain
 from stereo_accel.ops._cost_volume_conv import cost_volume_conv_norm
 
 _IMAGENET = (0.485, 0.229), (0.456, 0.224), (0.406, 0.225)  # mean and deviation of R, G and B
@@ -311,9 +312,9 @@ class CostVolumeNetwork(nn.Module):
             volume = run(Activation(cost_volume(left, right, levels, "concat", 1, True)), *layers)
             return Activation(volume.value[..., columns])
         weight, norm, rectifier = layers.pop(0).weight, None, IDENTITY
-        if layers and is_stock(layers[0]) and is_norm(layers[0], 5):
+        if layers and is_plain(layers[0]) and is_norm(layers[0], 5):
             norm = layers.pop(0)
-            if layers and is_stock(layers[0]) and (found := rectifier_of(layers[0])) is not None:
+            if layers and is_plain(layers[0]) and (found := rectifier_of(layers[0])) is not None:
                 rectifier, layers = found, layers[1:]
         volume = cost_volume_conv_norm(left, right, weight, levels, norm, rectifier, columns)
         return run(volume, *layers, demand=self._first_demand)
@@ -322,7 +323,7 @@ class CostVolumeNetwork(nn.Module):
 def _takes_views(conv: Any) -> bool:
     """Whether `cost_volume_conv` computes what `conv` makes of the volume."""
     return (
-        is_stock(conv)
+        is_plain(conv)
         and is_convolution(conv, 5)
         and geometry_of(conv) == keeping_size(3)
         and conv.kernel_size == (3, 3, 3)

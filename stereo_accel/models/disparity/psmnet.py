@@ -10,7 +10,8 @@ from stereo_accel.models.disparity.features import BLOCKS
 from stereo_accel.models.disparity.layers import head, residual_branch, with_relus
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 from stereo_accel.nn.convolution import ConvNorm3d
-from stereo_accel.nn.fusion import FusedSequential, is_stock, run
+from stereo_accel.nn.fusion import FusedSequential, run
+from stereo_accel.nn.stock import is_plain
 
 Maybe = Activation | None
 
@@ -113,7 +114,7 @@ class PSMNet(CostVolumeNetwork):
         costs: list[Tensor] = []
         for index in range(count):
             glass, onward = getattr(self, f"dres{index + 2}"), int(index < count - 1)
-            if is_stock(glass, Hourglass):
+            if is_plain(glass, Hourglass):
                 lent = onward + (index == 0) if self.chained_skips else count * (index == 0)
                 demands = (
                     Demand(1 + onward, kept=bool(onward)),

@@ -17,7 +17,8 @@ from stereo_accel.models.disparity.features import BLOCKS
 from stereo_accel.models.disparity.layers import AveragePool3d, head, pooled, residual_branch
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 from stereo_accel.nn.convolution import ConvNorm3d
-from stereo_accel.nn.fusion import Block, FusedSequential, is_stock, run, unrolled
+from stereo_accel.nn.fusion import Block, FusedSequential, run, unrolled
+from stereo_accel.nn.stock import is_plain
 
 _ENCODER_WIDTHS = (32, 64, 64, 128)
 _STACK_WIDTHS = (32, 64, 64, 64, 32)
@@ -53,7 +54,7 @@ class DecoderStage(nn.Module):
 
     def merge(self, x: Activation, skip: Activation) -> Activation:
         layers = unrolled(self.project)
-        if len(layers) == 2 and is_stock(layers[0]) and is_stock(layers[1]):
+        if len(layers) == 2 and is_plain(layers[0]) and is_plain(layers[1]):
             conv, norm = layers
             if is_convolution(conv, 5) and is_norm(norm, 5) and is_pointwise(conv):
                 return conv_norm_resized(x, conv, norm, skip, self.align_corners)
@@ -144,7 +145,7 @@ class SLEDNet(CostVolumeNetwork):
                 volume = run(volume, block)
             volume = run(volume, *blocks[-1:], demand=Demand(readers=2))
         for stage in self.decoder:
-            if is_stock(stage, DecoderStage):
+            if is_plain(stage, DecoderStage):
                 volume = stage.merge(volume, skips.pop())
                 small = len(skips) > 0
                 volume = run(volume, stage.block, demand=Demand(kept=small))

@@ -8,7 +8,10 @@ from typer import Argument, Exit
 
 from stereo_accel.cli.outputs import check_outputs, weights_files
 from stereo_accel.cli.printing import is_users_error, print_error, progress
+from stereo_accel.inference.running import Runner
+from stereo_accel.inference.views import Pair
 from stereo_accel.io import disparity, folders
+from stereo_accel.io.images import peak_sample
 
 Left = Annotated[
     Path,
@@ -50,35 +53,40 @@ def find_pairs(left: Path, right: Path | None) -> list[Source]:
 
 
 def check_folder(output: Path) -> None:
-    if (
-        output.suffix.lower() in {*folders.IMAGE_SUFFIXES, *disparity.SUFFIXES}
-        and not output.is_dir()
-    ):
+    suffixes = {*folders.IMAGE_SUFFIXES, *disparity.SUFFIXES}
+    if output.suffix.lower() in suffixes and not output.is_dir():
         raise ValueError(f"-o must be a folder, since there are several results; got {output}")
 
 
-def check_jobs(
+def _inputs(jobs: Iterable[Source]) -> list[Path]:
+    return [path for source in jobs for path in source if path]
+
+
+def check(
     jobs: dict[Source, Targets],
     weights: str | None,
     overwrite: bool,
     also_read: Iterable[Path] = (),
 ) -> None:
     """Refuse, before any work, results that would replace an input or an earlier result."""
-    inputs = [path for source in jobs for path in source if path]
     outputs = [path for targets in jobs.values() for path in targets]
-    check_outputs(outputs, [*inputs, *weights_files(weights), *also_read], overwrite)
+    check_outputs(outputs, [*_inputs(jobs), *weights_files(weights), *also_read], overwrite)
 
 
-def run_jobs(jobs: dict[Source, Targets], work: Callable[[Source, Targets], str]) -> None:
-    """`work` says what it wrote. A bad pair is reported, and the rest are still done."""
+def run(
+    jobs: dict[Source, Targets], runner: Runner, work: Callable[[Source, Pair, Targets], str]
+) -> None:
+    """`work` returns a description of what it wrote. After a bad pair, the rest are still done."""
+    # If each frame's bit depth were inferred by itself, a dark frame would get another scale.
+    peak = peak_sample(_inputs(jobs)) if len(jobs) > 1 and runner.bits is None else 0
     written = []
     for source in progress(list(jobs)):
         try:
-            written.append(work(source, jobs[source]))
+            written.append(work(source, runner.open(*source, peak), jobs[source]))
         except Exception as error:
             if not is_users_error(error):
                 raise
-            print_error(error, [str(path) for path in source if path] if len(jobs) > 1 else [])
+            print_error(error, list(map(str, _inputs([source]))) if len(jobs) > 1 else [])
     if len(jobs) > 1:
         last = f", the last as {written[-1]}" if written else ""
         print(f"Wrote {len(written)} of {len(jobs)} pairs' results{last}")

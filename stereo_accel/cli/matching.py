@@ -8,31 +8,26 @@ from torch import Tensor
 from typer import Option
 
 from stereo_accel import io
-from stereo_accel.cli import options
-from stereo_accel.cli.jobs import (
-    Left,
-    Right,
-    Source,
-    Targets,
-    check_folder,
-    check_jobs,
-    find_pairs,
-    run_jobs,
-)
+from stereo_accel.cli import jobs, options
+from stereo_accel.cli.jobs import Left, Right, Source, Targets
 from stereo_accel.cli.outputs import check_suffix
 from stereo_accel.inference import Matcher
 from stereo_accel.inference.triangulation import calibration_for, choose_calibration
-from stereo_accel.io.disparity import SUFFIXES
+from stereo_accel.inference.views import Pair
+from stereo_accel.io.disparity import KITTI_SCALE, SUFFIXES
 
 Format = Annotated[
     Literal["pfm", "png", "npy", "tif"] | None,
-    Option("--format", help="For a folder. png is KITTI's 16 bits. [default: pfm]"),
+    Option("--format", help="For a folder. png has 16 bits. [default: pfm]"),
 ]
 Align = Annotated[bool, Option(help="Line up the views' rows, and refuse views that do not match.")]
 
 _DIMMED = 0.3
 # The share of trusted pixels that may be negative in a map for KITTI's PNG, which has no sign.
 _FEW = 0.02
+# With a baseline this long, KITTI's PNG would end at 13 baselines, so the unit is not metres.
+_MILLIMETRE_BASELINE = 20
+_CALIBRATION_SUFFIXES = ".txt", ".yaml", ".yml", ".xml"
 
 
 def disparity(
@@ -43,6 +38,7 @@ def disparity(
         Path, Option("--output", "-o", help="A .pfm, .png, .npy or .tif file, or a folder.")
     ],
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     min_disparity: options.MinDisparity = None,
     max_disparity: options.MaxDisparity = None,
     view: Annotated[Literal["left", "right"], Option(help="Whose disparity to find.")] = "left",
@@ -61,10 +57,10 @@ def disparity(
     An end of the range that is not given moves to cover each pair.
     """
     extras = {"previews": "{name}.preview.png"} | ({"masks": "{name}.mask.png"} if mask else {})
-    jobs = _plan(left, right, output, view, kind, extras)
-    check_jobs(jobs, weights, overwrite)
+    plan = _plan(left, right, output, view, kind, extras)
+    jobs.check(plan, weights, overwrite)
     matcher = Matcher(
-        weights,
+        options.model_or_weights(weights, model_class, device),
         min_disparity=min_disparity,
         max_disparity=max_disparity,
         align=align,
@@ -72,19 +68,18 @@ def disparity(
         precision=precision,
         bits=bits,
     )
+    colours = _Colours(len(plan), min_disparity, max_disparity)
 
-    def work(source: Source, targets: Targets) -> str:
-        found, _, trusted, _ = matcher.estimate(source.left, source.right, view)
+    def work(_: Source, pair: Pair, targets: Targets) -> str:
+        found, _confidence, trusted, _range = matcher.estimate(pair, None, view)
         unsigned = targets[0].suffix.lower() == ".png"
         io.write_disparity(targets[0], _without_strays(found, trusted) if unsigned else found)
-        low, high = _ends(found[trusted] if trusted.any() else found)
-        shades = torch.where(trusted, 1, _DIMMED)
-        io.write_image(targets[1], io.colourise(found, low, high).mul_(shades))
+        io.write_image(targets[1], colours.of(found, trusted) * torch.where(trusted, 1, _DIMMED))
         if mask:
             io.write_image(targets[2], trusted.float())
-        return _written(targets, f"{low:.1f} to {high:.1f} px", trusted)
+        return _written(targets, found, trusted, " px")
 
-    run_jobs(jobs, work)
+    jobs.run(plan, matcher, work)
 
 
 def depth(
@@ -106,17 +101,38 @@ def depth(
     offset: Annotated[
         float | None, Option(help="The right principal point's column minus the left's.")
     ] = None,
+    centre: Annotated[
+        tuple[float, float] | None,
+        Option(
+            "--centre",
+            "--principal-point",
+            metavar="X Y",
+            help="The left principal point, in pixels. [default: the middle of the view]",
+        ),
+    ] = None,
     calibration: Annotated[
         Path | None,
         Option(
             "--calibration",
             "--calib",
-            help="In place of those three: a Middlebury or KITTI file, or a folder with one for "
-            "each pair. The depth is then in metres.",
+            help="In place of those four: an OpenCV, ROS, KITTI, Middlebury or K.txt file, or a "
+            "folder with one for each pair.",
+        ),
+    ] = None,
+    calibration_size: Annotated[
+        tuple[int, int] | None,
+        Option(metavar="WIDTH HEIGHT", help="The size that was calibrated, for resized views."),
+    ] = None,
+    png_scale: Annotated[
+        float | None,
+        Option(
+            help="A PNG stores the depth times this: 1000 gives millimetres from metres. "
+            "[default: KITTI's 256, or 1 if the baseline is 20 or more, as in millimetres]"
         ),
     ] = None,
     ply: Annotated[bool, Option(help="Write the coloured point cloud beside the map.")] = True,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     min_disparity: options.MinDisparity = None,
     max_disparity: options.MaxDisparity = None,
     align: Align = True,
@@ -130,19 +146,19 @@ def depth(
 
     Sky, blank walls and what only one camera sees get no depth.
     """
-    chosen = choose_calibration(focal, baseline, offset, calibration)
+    chosen = choose_calibration(focal, baseline, offset, centre, calibration)
     points_only = output.suffix.lower() == ".ply" and not output.is_dir()
     if points_only:
         if left.is_dir() or kind or not ply:
             raise ValueError(f"{output} is one pair's points: no folder, --format or --no-ply")
-        jobs: dict[Source, Targets] = dict.fromkeys(find_pairs(left, right), (output,))
+        plan: dict[Source, Targets] = dict.fromkeys(jobs.find_pairs(left, right), (output,))
     else:
         extras = {"previews": "{name}.preview.png"} | ({"clouds": "{stem}.ply"} if ply else {})
-        jobs = _plan(left, right, output, "left", kind, extras)
-    files = {source: _calibration_file(calibration, source) for source in jobs if calibration}
-    check_jobs(jobs, weights, overwrite, files.values())
+        plan = _plan(left, right, output, "left", kind, extras)
+    files = {source: _calibration_file(calibration, source) for source in plan if calibration}
+    jobs.check(plan, weights, overwrite, files.values())
     matcher = Matcher(
-        weights,
+        options.model_or_weights(weights, model_class, device),
         min_disparity=min_disparity,
         max_disparity=max_disparity,
         align=align,
@@ -150,24 +166,42 @@ def depth(
         precision=precision,
         bits=bits,
     )
+    colours = _Colours(len(plan), None, None)
 
-    def work(source: Source, targets: Targets) -> str:
-        pair = matcher.open(*source)
-        rig = calibration_for(pair, files.get(source, chosen))
-        found = matcher.depth(pair, None, rig)
-        known = found.isfinite()
+    def work(source: Source, pair: Pair, targets: Targets) -> str:
+        rig = calibration_for(pair, files.get(source, chosen), calibration_size)
+        found, note = matcher.depth(pair, None, rig), ""
+        if targets[0].suffix.lower() == ".png":
+            usual = 1 if rig.baseline >= _MILLIMETRE_BASELINE else KITTI_SCALE
+            scale = usual if png_scale is None else png_scale
+            io.write_depth_png(targets[0], found, scale)
+            note = f", stored times {scale:g}"
+        elif not points_only:
+            io.write_disparity(targets[0], found)
         if not points_only:
-            unsigned = targets[0].suffix.lower() == ".png"
-            io.write_disparity(targets[0], _within_png(found, targets[0]) if unsigned else found)
-            io.write_image(targets[1], io.colourise(1 / found))
-        if ply:  # last, so that a map that is refused leaves nothing in a second try's way
+            io.write_image(targets[1], colours.of(1 / found, found.isfinite()))
+        if ply:  # last, so that a refused map leaves no file that would block a second attempt
             io.write_point_cloud(targets[-1], found, pair.left[0], rig)
-        if not known.any():
-            return _written(targets, "no depth", known)
-        low, high = _ends(found[known])
-        return _written(targets, f"{low:.4g} to {high:.4g}{' m' if calibration else ''}", known)
+        return _written(targets, found, found.isfinite(), f" {rig.unit}".rstrip() + note)
 
-    run_jobs(jobs, work)
+    jobs.run(plan, matcher, work)
+
+
+class _Colours:
+    """One colour scale for all the previews of a run."""
+
+    def __init__(self, count: int, low: float | None, high: float | None) -> None:
+        self.many = count > 1
+        self.low, self.high = (low, high) if self.many else (None, None)
+
+    def of(self, values: Tensor, trusted: Tensor) -> Tensor:
+        if trusted.any():
+            low, high = (end.item() for end in values[trusted].aminmax())
+            if self.many:  # later frames may show things that are nearer or farther
+                low, high = min(low, 0), high + (high - min(low, 0)) / 2
+            self.low = low if self.low is None else self.low
+            self.high = high if self.high is None else self.high
+        return io.colourise(values, self.low, self.high)
 
 
 def _plan(
@@ -179,12 +213,12 @@ def _plan(
     extras: dict[str, str],
 ) -> dict[Source, Targets]:
     """Each pair's map, then its `extras`: beside a lone map, and otherwise in their own folders."""
-    sources = find_pairs(left, right)
+    sources = jobs.find_pairs(left, right)
     alone = not left.is_dir() and output.suffix and not output.is_dir()
     if alone:
         check_suffix(output, *(s for s in SUFFIXES if s.startswith(f".{kind or ''}")))
     else:
-        check_folder(output)
+        jobs.check_folder(output)
 
     def targets(source: Source) -> Targets:
         path = output if alone else output / f"{source.stem(view)}.{kind or 'pfm'}"
@@ -197,38 +231,30 @@ def _plan(
 
 
 def _calibration_file(given: Path, source: Source) -> Path:
-    """KITTI keeps the calibration of `000007_10.png` in `000007.txt`."""
+    """KITTI keeps the calibration of `000007_10.png` in `000007.txt`. ROS has one folder."""
     if not given.exists():
         raise FileNotFoundError(f"{given} does not exist")
     if not given.is_dir():
         return given
-    names = [f"{source.stem()}.txt", f"{source.stem().rpartition('_')[0] or source.stem()}.txt"]
-    for name in names:
+    stems = dict.fromkeys([source.stem(), source.stem().rpartition("_")[0] or source.stem()])
+    names = [stem + suffix for stem in stems for suffix in _CALIBRATION_SUFFIXES]
+    for name in *names, "right.yaml":
         if (given / name).is_file():
             return given / name
-    raise FileNotFoundError(f"{given} has no {' or '.join(dict.fromkeys(names))} for {source.left}")
+    raise FileNotFoundError(f"{given} has no file named {' or '.join(stems)} for {source.left}")
 
 
 def _without_strays(found: Tensor, trusted: Tensor) -> Tensor:
-    """Sky and far scenes stray below 0. A map that really is negative is left, to be refused."""
+    """Mark a few negative pixels as unknown. A mostly negative map is left for PNG to refuse."""
     negative = found < -0.5
     if (negative & trusted).sum() > _FEW * trusted.sum() or negative.all():
         return found
     return found.clamp(min=0).masked_fill_(negative, torch.nan)
 
 
-def _within_png(found: Tensor, path: Path) -> Tensor:
-    """KITTI's depth maps end at 256 m, and leave out what is farther."""
-    too_far = found > 255.99
-    if too_far.sum() > found.isfinite().sum() / 2:
-        raise ValueError(f"{path} cannot hold depths of 256 or more: use metres, or .pfm")
-    return found.masked_fill(too_far, torch.nan)
-
-
-def _ends(values: Tensor) -> tuple[float, float]:
-    return values.min().item(), values.max().item()
-
-
-def _written(targets: Targets, span: str, trusted: Tensor) -> str:
-    first = f"{targets[0]} ({span}, {trusted.float().mean():.0%} trusted)"
-    return " and ".join([first, *map(str, targets[1:])])
+def _written(targets: Targets, values: Tensor, trusted: Tensor, unit: str) -> str:
+    summary = f"{trusted.float().mean():.0%} trusted"
+    if trusted.any():
+        low, high = values[trusted].aminmax()
+        summary = f"{low:.4g} to {high:.4g}{unit}, {summary}"
+    return " and ".join([f"{targets[0]} ({summary})", *map(str, targets[1:])])

@@ -5,20 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from stereo_accel.cli import options
-from stereo_accel.cli.jobs import (
-    Left,
-    Right,
-    Source,
-    Targets,
-    check_folder,
-    check_jobs,
-    find_pairs,
-    run_jobs,
-)
+from stereo_accel.cli import jobs, options
+from stereo_accel.cli.jobs import Left, Right, Source, Targets
 from stereo_accel.cli.printing import showing_notes
 from stereo_accel.inference import Enhancer, Upscaler
 from stereo_accel.inference.restoring import Restorer
+from stereo_accel.inference.views import Pair
 from stereo_accel.io.images import lossless_suffix
 
 Folder = Annotated[Path, Option("--output", "-o", help="The folder for the results.")]
@@ -30,6 +22,7 @@ def upscale(
     *,
     output: Folder,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     scale: options.Scale = None,
     ensemble: options.Ensemble = False,
     bits: options.Bits = None,
@@ -38,12 +31,13 @@ def upscale(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Upscale both views with NAFSSR."""
-    jobs = _plan(left, right, output)
-    check_jobs(jobs, weights, overwrite)
+    plan = _plan(left, right, output)
+    jobs.check(plan, weights, overwrite)
+    model = options.model_or_weights(weights, model_class, device)
     upscaler = Upscaler(
-        weights, scale=scale, ensemble=ensemble, device=device, precision=precision, bits=bits
+        model, scale=scale, ensemble=ensemble, device=device, precision=precision, bits=bits
     )
-    _restore(upscaler, jobs)
+    _restore(upscaler, plan)
 
 
 def enhance(
@@ -52,6 +46,7 @@ def enhance(
     *,
     output: Folder,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     ensemble: options.Ensemble = False,
     bits: options.Bits = None,
     device: options.Device = None,
@@ -59,16 +54,17 @@ def enhance(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Reduce JPEG artefacts in both views with MarsSQE. A view that has none is copied."""
-    jobs = _plan(left, right, output)
-    check_jobs(jobs, weights, overwrite)
-    enhancer = Enhancer(weights, ensemble=ensemble, device=device, precision=precision, bits=bits)
+    plan = _plan(left, right, output)
+    jobs.check(plan, weights, overwrite)
+    model = options.model_or_weights(weights, model_class, device)
+    enhancer = Enhancer(model, ensemble=ensemble, device=device, precision=precision, bits=bits)
     with showing_notes():
-        _restore(enhancer, jobs)
+        _restore(enhancer, plan)
 
 
 def _plan(left: Path, right: Path | None, output: Path) -> dict[Source, Targets]:
-    sources = find_pairs(left, right)
-    check_folder(output)
+    sources = jobs.find_pairs(left, right)
+    jobs.check_folder(output)
     apart = left.is_dir() or right is None or left.stem.casefold() == right.stem.casefold()
     lefts, rights = (output / "left", output / "right") if apart else (output, output)
     return {
@@ -80,13 +76,13 @@ def _plan(left: Path, right: Path | None, output: Path) -> dict[Source, Targets]
 def _name(view: Path) -> str:
     try:
         return view.stem + lossless_suffix(view)
-    except (ValueError, OSError):  # reported in its pair's turn, so that the other pairs are done
+    except (ValueError, OSError):  # reported when its pair is read, so the other pairs still run
         return f"{view.stem}.png"
 
 
-def _restore(restorer: Restorer, jobs: dict[Source, Targets]) -> None:
-    def work(source: Source, targets: Targets) -> str:
-        restorer.write(restorer.open(*source), targets)
+def _restore(restorer: Restorer, plan: dict[Source, Targets]) -> None:
+    def work(_: Source, pair: Pair, targets: Targets) -> str:
+        restorer.write(pair, targets)
         return f"{targets[0]} and {targets[1]}"
 
-    run_jobs(jobs, work)
+    jobs.run(plan, restorer, work)

@@ -11,13 +11,18 @@ from stereo_accel.inference.matching import (
     AlignmentWarning,
     Match,
     Matcher,
+    MosaicWarning,
     RangeWarning,
     SwapWarning,
 )
 from stereo_accel.inference.precision import Precision
 from stereo_accel.inference.restoring import Enhancer, Upscaler
 from stereo_accel.inference.running import Device, WeightsLike
-from stereo_accel.inference.triangulation import CalibrationWarning, choose_calibration
+from stereo_accel.inference.triangulation import (
+    CalibrationWarning,
+    calibration_for,
+    choose_calibration,
+)
 from stereo_accel.inference.views import View
 from stereo_accel.io.calibration import Calibration
 from stereo_accel.io.files import PathLike
@@ -28,6 +33,7 @@ __all__ = [
     "Enhancer",
     "Match",
     "Matcher",
+    "MosaicWarning",
     "RangeWarning",
     "SwapWarning",
     "Upscaler",
@@ -54,7 +60,8 @@ def upscale(
     Args:
         left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
         right: The same, or None if `left` holds both views.
-        weights: Anything that `sa.load` takes, or a module as for `Upscaler`. By default, bundled.
+        weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
+            [0, 1] into two that are a whole number of times as large. By default, bundled.
         scale: 4 or 2 with the bundled weights, and otherwise that of `weights`.
         ensemble: Whether to average over four flips, which raises PSNR and worsens LPIPS.
         device: By default the GPU if there is one, or where a given model already is.
@@ -91,7 +98,8 @@ def enhance(
     Args:
         left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
         right: The same, or None if `left` holds both views.
-        weights: Anything that `sa.load` takes, or a module as for `Enhancer`. By default, bundled.
+        weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
+            [0, 1] into two of that size. By default, bundled.
         ensemble: Whether to average over four flips.
         device: By default the GPU if there is one, or where a given model already is.
         precision: "auto" is bf16 on a GPU that has it, and fp32 elsewhere.
@@ -133,7 +141,8 @@ def disparity(
     Args:
         left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
         right: The same, or None if `left` holds both views.
-        weights: Anything that `sa.load` takes, or a module as for `Matcher`. By default, bundled.
+        weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
+            [0, 1] into the left one's `[B, H, W]` disparity. By default, bundled.
         min_disparity: The smallest disparity to search. By default it falls to cover the pair.
         max_disparity: The search stops below this. By default it rises to cover the pair.
         view: Whose map to find, "left" or "right".
@@ -176,15 +185,11 @@ def depth(
     focal: float | None = None,
     baseline: float | None = None,
     offset: float | None = None,
+    centre: tuple[float, float] | None = None,
     calibration: Calibration | PathLike | None = None,
+    calibration_size: tuple[int, int] | None = None,
     ply: PathLike | None = None,
-    weights: WeightsLike = None,
-    min_disparity: int | None = None,
-    max_disparity: int | None = None,
-    align: bool = True,
-    device: Device = None,
-    precision: Precision = "auto",
-    bits: int | None = None,
+    **options: Any,
 ) -> Any:
     """Find how far ahead of the left camera each pixel is: `focal * baseline / (d + offset)`.
 
@@ -194,16 +199,13 @@ def depth(
         focal: The focal length, in pixels.
         baseline: The distance between the cameras, in the unit that the depth is to have.
         offset: The right principal point's column minus the left one's, by default 0.
-        calibration: In place of those three, a Middlebury or KITTI file, which gives metres, or
-            an `sa.io.Calibration`.
+        centre: The left principal point's column and row, by default the middle of the view.
+        calibration: In place of those four, a `sa.io.Calibration` or a file for
+            `sa.io.read_calibration`.
+        calibration_size: The width and height that were calibrated, if the views were resized.
         ply: A file to save the trusted pixels in, as coloured points.
-        weights: Anything that `sa.load` takes, or a module as for `Matcher`. By default, bundled.
-        min_disparity: The smallest disparity to search. By default it falls to cover the pair.
-        max_disparity: The search stops below this. By default it rises to cover the pair.
-        align: Whether to line up the views' rows, and refuse views that do not match.
-        device: By default the GPU if there is one, or where a given model already is.
-        precision: "auto" is bf16 on a GPU that has it, and fp32 elsewhere.
-        bits: The views' bit depth, if it is not to be read from their files or values.
+        **options: `weights`, `min_disparity`, `max_disparity`, `align`, `device`, `precision` and
+            `bits`, as for `sa.disparity`.
 
     Returns:
         The `[H, W]` or `[B, H, W]` float32 depth, with NaN where it is not trusted.
@@ -214,14 +216,7 @@ def depth(
         >>> sa.depth(left, right, focal=100, baseline=0.4, max_disparity=16).nanmedian().round()
         tensor(5.)
     """
-    chosen = choose_calibration(focal, baseline, offset, calibration)
-    matcher = Matcher(
-        weights,
-        min_disparity=min_disparity,
-        max_disparity=max_disparity,
-        align=align,
-        device=device,
-        precision=precision,
-        bits=bits,
-    )
-    return matcher.depth(left, right, chosen, ply)
+    chosen = choose_calibration(focal, baseline, offset, centre, calibration)
+    matcher = Matcher(**options)
+    pair = matcher.open(left, right)
+    return matcher.depth(pair, None, calibration_for(pair, chosen, calibration_size), ply)

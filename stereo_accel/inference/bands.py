@@ -1,109 +1,135 @@
-"""Cuts a pair that does not fit in memory into overlapping bands."""
+"""Splits a batch that does not fit in memory into overlapping tiles."""
 
+import itertools
 import math
+import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 GIB = 1 << 30
-# Of 4 GiB, Python and PyTorch take some, and the allocator keeps some that was freed.
-_HOST_BYTES = 11 * GIB // 4
-_LEAST_HOST_BYTES = GIB // 2
-_SHARE_OF_CARD = 0.8
-_SIGNS_OF_NO_MEMORY = (
-    "allocate memory",
-    "not enough memory",
-    "out of memory",
-    "bad_alloc",
-    "ALLOC_FAILED",
+# A process should stay within 4 GiB. Python, PyTorch and the allocator's cache take the rest.
+_HOST_BYTES, _LEAST_HOST_BYTES = 11 * GIB // 4, GIB // 2
+_SHARE_OF_GPU = 0.8
+# On the CPU, and inside oneDNN, cuDNN and cuBLAS, a failed allocation is a plain `RuntimeError`.
+_OUT_OF_MEMORY = (
+    "allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED"
+    "|^could not (create|execute) a primitive$"
 )
 
 Item = TypeVar("Item")
 
 
 class Footprint(NamedTuple):
-    """What a function of a pair needs.
+    """How much memory and context a model needs.
 
-    It takes `bytes_per_pixel` for each pixel of one view, and its result at a pixel depends on
-    about `overlap` rows to each side. Bands start at a `multiple`, to keep its grids in place. With
-    a `column_overlap`, a band that is too wide even at its thinnest is cut across as well.
+    Attributes:
+        bytes_per_pixel: Peak memory for each pixel of one view.
+        overlap: The rows of context that a tile needs above and below.
+        multiple: Tiles start at multiples of this, so that strided layers see the same grid.
+        column_overlap: The columns of context on each side, or None to keep rows whole.
+        pads_top: Whether the model pads on top, so that its grid starts from the bottom row.
     """
 
     bytes_per_pixel: float
     overlap: int
-    multiple: int = 1
+    multiple: int = 32
     column_overlap: int | None = None
+    pads_top: bool = False
 
 
-class Band(NamedTuple):
-    """`read` is cut from the input, and `keep` of its result becomes `write` of the output."""
+class Span(NamedTuple):
+    """On one axis: `read` is cut from the input, and `keep` of its result is stored at `write`."""
 
     read: slice
     keep: slice
     write: slice
 
 
-def split(length: int, most: int, overlap: int, multiple: int = 1) -> list[Band]:
-    """Bands of about equal size, at most `most` long, that start at a `multiple`.
+class Tile(NamedTuple):
+    items: slice
+    rows: Span
+    columns: Span
 
-    The overlap shrinks where it would take over two thirds of a band. A band with neighbours is
-    never less than three `multiple`s long, whatever `most` is.
+    def read(self, views: Tensor) -> Tensor:
+        return views[self.items, :, self.rows.read, self.columns.read]
+
+    def keep(self, scale: int = 1) -> tuple[Any, ...]:
+        return ..., _scaled(self.rows.keep, scale), _scaled(self.columns.keep, scale)
+
+    def write(self, scale: int = 1) -> tuple[slice, slice]:
+        return _scaled(self.rows.write, scale), _scaled(self.columns.write, scale)
+
+
+def _scaled(span: slice, scale: int) -> slice:
+    return slice(span.start * scale, span.stop * scale)
+
+
+def split(length: int, most: int, overlap: int, multiple: int, padding: int = 0) -> list[Span]:
+    """Spans of about equal size, at most `most` long, which is at least three overlaps.
+
+    They start at a `multiple`, counted from `padding` before the first element.
     """
     if length <= most:
-        return [Band(*[slice(0, length)] * 3)]
-    units, most = math.ceil(length / multiple), max(most // multiple, 3)
-    margin = min(math.ceil(overlap / multiple), most // 3)
-    # The first and last bands have a margin on one side only.
-    inner = units - 2 * margin
-    count = max(math.ceil(inner / (most - 2 * margin)), 1)
-    cuts = [(margin + inner * index // count) * multiple for index in range(1, count)]
-    bands = []
-    for start, stop in zip([0, *cuts], [*cuts, length], strict=True):
+        return [Span(*[slice(0, length)] * 3)]
+    margin = math.ceil(overlap / multiple)
+    # The first and last spans have a margin on one side only.
+    inner = math.ceil(length / multiple) - 2 * margin
+    count = math.ceil(inner / (most // multiple - 2 * margin))
+    cuts = [(margin + inner * index // count) * multiple - padding for index in range(1, count)]
+    spans = []
+    for start, stop in itertools.pairwise([0, *cuts, length]):
         first, last = max(start - margin * multiple, 0), min(stop + margin * multiple, length)
-        bands.append(
-            Band(slice(first, last), slice(start - first, stop - first), slice(start, stop))
+        spans.append(
+            Span(slice(first, last), slice(start - first, stop - first), slice(start, stop))
         )
-    return bands
+    return spans
 
 
-def plan(
-    height: int, width: int, pixels: float, footprint: Footprint
-) -> tuple[list[Band], list[Band]]:
-    """Bands of rows, and the columns that each is cut into, to hold about `pixels` at a time."""
-    rows = split(height, int(pixels / width), footprint.overlap, footprint.multiple)
-    tallest = max(band.read.stop - band.read.start for band in rows)
-    if footprint.column_overlap is None:
-        return rows, split(width, width, 0)
-    most = max(int(pixels / tallest), 3 * footprint.column_overlap)
-    return rows, split(width, most, footprint.column_overlap, footprint.multiple)
+def tiles(shape: Sequence[int], footprint: Footprint, budget: float) -> list[Tile]:
+    """The tiles of a `[B, C, H, W]` batch that fit in `budget` bytes and repeat the least work."""
+    batch, _, height, width = shape
+    bytes_per_pixel, overlap, multiple, column_overlap, pads_top = footprint
+    pixels, column_overlap = budget / bytes_per_pixel, column_overlap or width
+    least_rows, least_columns = (
+        3 * multiple * math.ceil(each / multiple) for each in (overlap, column_overlap)
+    )
 
+    def grid(rows: int) -> tuple[list[Span], list[Span]]:
+        columns = max(int(pixels / min(rows, height)), least_columns)
+        down = split(height, rows, overlap, multiple, -height % multiple * pads_top)
+        return down, split(width, columns, column_overlap, multiple)
 
-def scaled(rows: slice, scale: int) -> slice:
-    return slice(rows.start * scale, rows.stop * scale)
+    def work(grid: tuple[list[Span], list[Span]]) -> int:
+        return math.prod(sum(span.read.stop - span.read.start for span in axis) for axis in grid)
+
+    tallest = max(min(int(pixels / min(width, least_columns)), height), least_rows)
+    heights = [tallest] if height * width <= pixels else range(tallest, least_rows - 1, -multiple)
+    together = max(int(pixels / (height * width)), 1)
+    groups = [slice(first, first + together) for first in range(0, batch, together)]
+    return [Tile(*each) for each in itertools.product(groups, *min(map(grid, heights), key=work))]
 
 
 def memory_budget(device: torch.device, held: int = 0) -> int:
-    """The bytes that a network may take now, while `held` bytes of pictures wait on the host."""
+    """The bytes that a network may use now, while `held` bytes of images are kept on the host."""
     if device.type != "cuda":
         return max(_HOST_BYTES - held, _LEAST_HOST_BYTES)
     free, total = torch.cuda.mem_get_info(device)
     index = torch.cuda.current_device() if device.index is None else device.index
     allowed = total * torch.cuda.get_per_process_memory_fraction(index)
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(_SHARE_OF_CARD * (reachable - torch.cuda.memory_allocated(device)))
+    return int(_SHARE_OF_GPU * (reachable - torch.cuda.memory_allocated(device)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, and inside cuDNN and cuBLAS, it is a plain `RuntimeError`."""
-    if str(error) in ("could not create a primitive", "could not execute a primitive"):
-        return True  # all that oneDNN says when it cannot allocate
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+        isinstance(error, RuntimeError) and bool(re.search(_OUT_OF_MEMORY, str(error)))
     )
 
 
-def progress(items: Sequence[Item], unit: str = "band") -> Iterable[Item]:
+def progress(items: Sequence[Item], unit: str = "tile") -> Iterable[Item]:
     """`items`, with a progress bar if there are several and this is a terminal."""
     return items if len(items) == 1 else tqdm(items, unit=unit, leave=False, disable=None)

@@ -1,4 +1,4 @@
-"""Judges each pixel of a disparity map by the views themselves, whatever made the map."""
+"""Rates each pixel of a disparity map by checking it against the views, whatever made the map."""
 
 import torch
 import torch.nn.functional as F
@@ -11,75 +11,86 @@ TRUSTED = 0.5
 # Larger views are compared in a smaller copy, where texture stands out from blur and noise.
 _PIXELS = 1_000_000
 _NOISE = 0.5 / 255
-# The correlations that are just trusted, in a pixel's own window and in a wider one. Noise that
-# a network has had its pick of sometimes reaches the first, and seldom both.
+# The least correlation that is trusted, in a pixel's own window and in a wider one. A network that
+# picks the best match in pure noise sometimes reaches the first, but seldom both.
 _WINDOW, _AGREEMENT = 11, 0.2
 _WIDER, _WIDER_AGREEMENT = 21, 0.15
-# Likewise for a pixel that is this many pixels of disparity behind another in its window.
+# More is needed of a pixel that lies this many pixels of disparity behind a neighbour.
 _JUMP, _AGREEMENT_BEHIND = 4, 0.55
-# A skyline is where this much of such a window is trusted.
-_SOLID_WINDOW, _SOLID, _SKYLINE_REACH = 7, 0.8, 7
+# Texture repeats if a window correlates with another on its rows this well, and with at least this
+# share of the correlation that it has with its match. A window is a row of cells.
+_REPEAT, _REPEAT_SHARE = 0.6, 0.87
+_CELL_ROWS, _CELL_COLUMNS, _CELLS = 16, 8, 6
 
 
-class Judge(nn.Module):
-    """Maps views and a `Reader`'s result to the disparity and its confidence. It is replayable."""
+class Confidence(nn.Module):
+    """Never waits for a value from the GPU, so it can be captured in a CUDA graph."""
 
-    def forward(
-        self, left: Tensor, right: Tensor, found: Tensor, mend_sky: bool
-    ) -> tuple[Tensor, Tensor]:
-        disparity, probability = found
-        confidence = confidence_of(left, right, disparity, probability)
-        return behind_skyline(disparity, confidence) if mend_sky else disparity, confidence
-
-
-def confidence_of(left: Tensor, right: Tensor, disparity: Tensor, probability: Tensor) -> Tensor:
-    """`[B, H, W]` in [0, 1]: the least of the network's belief and of the views' agreement.
-
-    It is 0 where the right view cannot see the pixel.
-    """
-    confidence = torch.minimum(_agreement(left, right, disparity), probability.pow(3))
-    return confidence.mul_(_visible(disparity, confidence >= TRUSTED))
-
-
-def behind_skyline(disparity: Tensor, confidence: Tensor) -> Tensor:
-    """`disparity`, with what is untrusted above a column's first surface no nearer than that."""
-    trusted = confidence >= TRUSTED
-    solid = mean_around(trusted.float(), _SOLID_WINDOW, _SOLID_WINDOW) > _SOLID
-    exists, first = (solid & trusted).max(1, keepdim=True)
-    # A column with none, such as one that the right view cannot see, takes the next one's.
-    columns = torch.arange(disparity.shape[2], device=disparity.device)
-    last = (columns * exists).amax(2, keepdim=True)
-    donors = torch.where(exists, columns, last).flip(2).cummin(2).values.flip(2)
-    skyline, first = disparity.gather(1, first).gather(2, donors), first.gather(2, donors)
-    # A column's first surface may lie far down it, so its neighbours' count too.
-    skyline = F.max_pool1d(skyline, 2 * _SKYLINE_REACH + 1, 1, _SKYLINE_REACH)
-    above = torch.arange(disparity.shape[1], device=disparity.device)[:, None] < first
-    return torch.where(above & ~trusted, torch.minimum(disparity, skyline), disparity)
+    def forward(self, left: Tensor, right: Tensor, found: Tensor, range_length: int) -> Tensor:
+        """`[B, H, W]` in [0, 1], for `found`'s disparities and the network's probabilities."""
+        (disparity, probability), size = found, found.shape[2:]
+        first, second = brightened(greys(left, right, _PIXELS)).chunk(2)
+        scale = first.shape[3] / size[1]
+        shifts = F.interpolate(disparity[:, None], first.shape[2:], mode="nearest-exact") * scale
+        # Only texture that varies along the rows can determine a disparity.
+        texture = mean_around(torch.cat([first, _warped(second, shifts)]), 3, 1)
+        texture -= mean_around(texture, 1, 7)
+        agreement, repeats = (
+            F.interpolate(each, size, mode="bilinear")[:, 0]
+            for each in (_agreement(texture, shifts), _repeats(texture, range_length * scale))
+        )
+        confidence = torch.minimum(agreement, probability.pow(3))
+        return confidence.mul_(_visible(disparity, confidence >= TRUSTED) & (repeats == 0))
 
 
-def _agreement(left: Tensor, right: Tensor, disparity: Tensor) -> Tensor:
-    """How well the texture along the rows matches. Only that texture can fix a disparity."""
-    size = disparity.shape[1:]
-    first, second = brightened(greys(left, right, _PIXELS)).chunk(2)
-    width = first.shape[3]
-    shifts = F.interpolate(disparity[:, None], first.shape[2:], mode="nearest-exact")
-    shifts *= width / size[1]
-    places = torch.arange(width, device=left.device) - shifts
-    before = places.clamp_(0, width - 1).long().clamp_(0, width - 2)
-    seen = torch.lerp(second.gather(3, before), second.gather(3, before + 1), places - before)
+def _warped(right: Tensor, shifts: Tensor) -> Tensor:
+    width = right.shape[3]
+    places = (torch.arange(width, device=right.device) - shifts).clamp_(0, width - 1)
+    before = places.long().clamp_(0, width - 2)
+    return torch.lerp(right.gather(3, before), right.gather(3, before + 1), places - before)
 
-    pair = mean_around(torch.cat([first, seen]), 3, 1)
-    pair -= mean_around(pair, 1, 7)
-    # Each pixel gets one vote, so that an edge cannot vouch for the blank beside it.
-    pair *= (mean_around(pair.square(), 3, 3) + _NOISE**2).rsqrt_()
-    near = mean_around(torch.mul(*pair.chunk(2)), _WINDOW, _WINDOW)
+
+def _agreement(texture: Tensor, shifts: Tensor) -> Tensor:
+    """How well the left texture matches the warped right one, scaled so that a half is enough."""
+    # Each pixel has the same weight, or a strong edge would decide for the blank area beside it.
+    texture = texture * (mean_around(texture.square(), 3, 3) + _NOISE**2).rsqrt_()
+    near = mean_around(torch.mul(*texture.chunk(2)), _WINDOW, _WINDOW)
     wider = mean_around(near, _WIDER, _WIDER)
-    # Just behind an edge, part of the window's agreement is the nearer surface's.
+    # Just behind an edge, part of the window's agreement comes from the nearer surface.
     nearest = F.max_pool2d(shifts, (_WINDOW, 1), 1, (_WINDOW // 2, 0))
     nearest = F.max_pool2d(nearest, (1, _WINDOW), 1, (0, _WINDOW // 2))
     needed = torch.where(nearest > shifts + _JUMP, _AGREEMENT_BEHIND, _AGREEMENT)
     odds = torch.minimum(near / needed, wider / _WIDER_AGREEMENT).clamp_(min=0)
-    return F.interpolate(odds / (1 + odds), size, mode="bilinear")[:, 0]
+    return odds / (1 + odds)
+
+
+def _repeats(texture: Tensor, reach: float) -> Tensor:
+    """1 for each cell in a window whose texture comes again less than `reach` along the rows.
+
+    There, a disparity that is a whole period off matches as well as the true one.
+    """
+    (height, width), window = texture.shape[2:], _CELLS * _CELL_COLUMNS
+    tops = torch.arange(0, height, _CELL_ROWS, device=texture.device).clamp(max=height - _CELL_ROWS)
+    rows = tops[:, None] + torch.arange(_CELL_ROWS, device=texture.device)
+    left, right = F.pad(texture[:, 0, rows], (0, max(window - width, 0))).chunk(2)
+    energy, right_energy, product = (
+        F.avg_pool1d(each.mean(2), window, 1) for each in (left * left, right * right, left * right)
+    )
+    own = (product / (energy * right_energy).sqrt().clamp(min=1e-12))[..., ::_CELL_COLUMNS]
+
+    cells = left.unfold(3, _CELL_COLUMNS, 1).transpose(2, 3).flatten(3)
+    products = cells[:, :, ::_CELL_COLUMNS] @ cells.mT
+    count, places = own.shape[2], energy.shape[2]
+    sums = sum(
+        products[:, :, n : n + count, n * _CELL_COLUMNS :][..., :places] for n in range(_CELLS)
+    )
+    energies = energy[..., ::_CELL_COLUMNS, None] + energy[..., None, :] + _NOISE**2
+    correlations = sums / (energies * (_CELL_ROWS * window / 2))
+    x = torch.arange(places, device=texture.device)
+    gaps = (x[::_CELL_COLUMNS, None] - x).abs()
+    rival = correlations.masked_fill_((gaps < _CELL_COLUMNS) | (gaps >= reach), 0).amax(3)
+    repeats = (rival > (_REPEAT_SHARE * own).clamp(min=_REPEAT)).float()
+    return F.max_pool1d(F.pad(repeats, (_CELLS - 1, _CELLS - 1)), _CELLS, 1)[:, None]
 
 
 def _visible(disparity: Tensor, trusted: Tensor) -> Tensor:

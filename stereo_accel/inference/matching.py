@@ -6,30 +6,35 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.inference import bands, tiles
-from stereo_accel.inference.confidence import TRUSTED, Judge
-from stereo_accel.inference.exposure import stretched
-from stereo_accel.inference.precision import DTYPES, Precision
-from stereo_accel.inference.readout import Reader, reads_costs, takes_range
+from stereo_accel.inference import bands, own_models, preprocessing, readout
+from stereo_accel.inference.confidence import TRUSTED, Confidence
+from stereo_accel.inference.precision import Precision
 from stereo_accel.inference.running import MAX_SIDE, Device, Runner, WeightsLike
-from stereo_accel.inference.search_range import Extent
-from stereo_accel.inference.survey import Look, survey
+from stereo_accel.inference.search_range import GUARD, Extent
+from stereo_accel.inference.survey import CoarseSearch, find_extent, survey
 from stereo_accel.inference.triangulation import calibration_for, triangulate
 from stereo_accel.inference.views import Pair, View, size_of
 from stereo_accel.io.calibration import Calibration
 from stereo_accel.io.files import PathLike
 from stereo_accel.io.point_clouds import write_point_cloud
 from stereo_accel.kernels.runtime.precision import without_autocast
+from stereo_accel.kernels.runtime.private import has_hooks
+from stereo_accel.models.disparity.network import CostVolumeNetwork
 from stereo_accel.serialisation import BUNDLED
 
-# The smallest tile must fit in memory, and the whole must end. Candidates are pixels times levels.
+# Limits on the disparities, so that the smallest tile fits in memory, and on pixels times those.
 MAX_LEVELS, MAX_CANDIDATES = 2048, 25_000_000_000
-# For each pixel, to survey and judge a pair beside the network's result.
-_BYTES_AROUND = 100
-# A guess at a network that we know nothing of. Running out of memory halves the bands.
-_OTHER_NETWORKS = bands.Footprint(bytes_per_pixel=2000, overlap=128, multiple=32)
+# A pair is moved to the GPU whole only if this much memory is free for each pixel.
+_BYTES_TO_MOVE = 400
+# A guess at the needs of a user's network. The tiles shrink if it is too low.
+_OWN_MODEL = bands.Footprint(bytes_per_pixel=2000, overlap=96)
+
+
+class MosaicWarning(UserWarning):
+    """A pair's views are raw Bayer mosaics, and were matched by their luminance."""
 
 
 class RangeWarning(UserWarning):
@@ -67,17 +72,7 @@ class Match(NamedTuple):
 
 
 class Matcher(Runner):
-    """`sa.disparity` for many pairs: the weights are loaded once.
-
-    Args:
-        weights: Anything that `sa.load` takes, or any module whose call turns two `[B, 3, H, W]`
-            views in [0, 1] into the left one's `[B, H, W]` disparity.
-        min_disparity: The smallest disparity to search. By default it falls to cover each pair.
-        max_disparity: The search stops below this. By default it rises to cover each pair.
-        align: Whether to line up the views' rows, and refuse views that do not match.
-        device: By default the GPU if there is one, or where a given model already is.
-        precision: "auto" is bf16 on a GPU that has it, and fp32 elsewhere.
-        bits: The views' bit depth, if it is not to be read from their files or values.
+    """`sa.disparity` for many pairs: it takes the same options, and loads the weights once.
 
     Example:
         >>> scene = torch.rand(3, 32, 72)
@@ -105,9 +100,10 @@ class Matcher(Runner):
         )
         super().__init__("sled-net" if weights is None else weights, device, precision, bits)
         self.align = align
-        self._look, self._judge, self._reader = Look(), Judge(), Reader(self.model)
+        self._search, self._confidence = CoarseSearch(), Confidence()
+        self._reader = readout.PeakReader(self.model)
         self.range: range | None = None
-        if takes_range(self.model):
+        if _is_ours(self.model):
             self.range = self._with_given(range(self.model.min_disparity, self.model.max_disparity))
         elif max_disparity is not None:
             self.range = self._with_given(range(0))
@@ -122,7 +118,6 @@ class Matcher(Runner):
 
     def estimate(self, left: View | Pair, right: View | None = None, view: str = "left") -> Match:
         """The disparity of the left or right `view`, with its confidence and its mask."""
-        _check_view(view)
         pair = self.open(left, right)
         found = self._estimate(pair, view)
         disparity, confidence, mask = map(pair.like, found[:3])
@@ -130,27 +125,22 @@ class Matcher(Runner):
 
     def _estimate(self, pair: Pair, view: str) -> Match:
         """`estimate`, with `[B, H, W]` tensors whatever the views were."""
-        left, right, names = pair.left, pair.right, pair.names
-        if view == "right":  # in a mirror the right camera becomes the left one
-            left, right, names = right.flip(-1), left.flip(-1), names[::-1]
-        if self.source in BUNDLED:  # other weights may have learnt from just such views
-            left, right = stretched(left, right)
-        # Pictures that would crowd the network out of a GPU stay where they are.
-        crowding = 4 * _BYTES_AROUND * left[:, 0].numel()
-        if self.device.type != "cpu" and crowding < bands.memory_budget(self.device):
-            left, right = self.on_device(left), self.on_device(right)
-
+        left, right = _as_left_view(pair.left, pair.right, view)
+        names = pair.names if view == "left" else pair.names[::-1]
         with torch.no_grad(), without_autocast(left):
+            left, right, border = self._preprocess(left, right, names)
             left, right, extents, shared = self._survey(left, right, names)
-            levels = self._cover(extents, pair.names)
-            copied = left.is_cpu and left is not pair.left
-            held = pair.host_bytes + 2 * left.nbytes * copied
-            found = self._run(left, right, levels, pair.names[0], held)
-            if self.range is None and extents:
+            levels = self._cover([extent for extent in extents if extent], pair.names)
+            held = pair.host_bytes + 2 * left.nbytes * (left.is_cpu and left is not pair.left)
+            found = self._run(left, right, levels, extents, pair.names[0], held)
+            if self.range is None:
                 _check_reach(found[0], extents, pair.names[0])
+            if border is not None:
+                found[1].masked_fill_(border.to(found.device), 0)
             for index, pixels in shared.items():
                 found[1, index] *= pixels[0]
-            maps = self.replayed(self._judge)(left, right, found, takes_range(self.model))
+            length = len(levels) if levels else MAX_SIDE
+            maps = found[0].clone(), self.replayed(self._confidence)(left, right, found, length)
         disparity, confidence = (each.flip(-1) if view == "right" else each for each in maps)
         return Match(disparity, confidence, confidence >= TRUSTED, self.range and levels)
 
@@ -184,11 +174,13 @@ class Matcher(Runner):
         view: str = "left",
         name: str = "left",
     ) -> Tensor:
-        """The `[B, H, W]` disparity of prepared views, taken as they are, in exactly `levels`."""
-        _check_view(view)
-        if view == "right":
-            return self.match(right.flip(-1), left.flip(-1), levels, name=name).flip(-1)
-        return self._run(left, right, levels, name, 2 * left.nbytes)[0]
+        """The `[B, H, W]` disparity of prepared views within `levels`, with no preprocessing."""
+        left, right = _as_left_view(left, right, view)
+        pairs = zip(left.split(1), right.split(1), strict=True)
+        measurable = _is_ours(self.model) and min(left.shape[2:]) >= self.min_side
+        extents = [find_extent(*pair) if measurable else None for pair in pairs]
+        disparity = self._run(left, right, levels, extents, name, 2 * left.nbytes)[0]
+        return disparity.flip(-1) if view == "right" else disparity
 
     def _with_given(self, levels: range) -> range:
         start, stop = self._given
@@ -197,13 +189,31 @@ class Matcher(Runner):
             stop = levels.stop if levels.stop > start else start + len(levels)
         return range(start, stop)
 
+    def _preprocess(
+        self, left: Tensor, right: Tensor, names: tuple[str, str]
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The views as they are to be matched, and the mask of the left one's black border."""
+        if preprocessing.is_mosaic(left) or preprocessing.is_mosaic(right):
+            _warn(
+                f"{names[0]} and {names[1]} look like raw Bayer mosaics, so they were matched by "
+                "their luminance: demosaic them to match in colour",
+                MosaicWarning,
+            )
+            left, right = map(preprocessing.luminance_of_mosaic, (left, right))
+        (left, border), (right, _) = map(preprocessing.without_borders, (left, right))
+        if self.source in BUNDLED:  # other weights may have been trained on dim views
+            left, right = preprocessing.stretched(left, right)
+        needed = _BYTES_TO_MOVE * left[:, 0].numel()
+        if self.device.type != "cpu" and needed < bands.memory_budget(self.device):
+            left, right = self.on_device(left), self.on_device(right)
+        return left, right, border
+
     def _survey(
         self, left: Tensor, right: Tensor, names: tuple[str, str]
-    ) -> tuple[Tensor, Tensor, list[Extent], dict[int, Tensor]]:
-        """The views lined up, their disparities, and what both see in each pair that was moved."""
-        look = self.replayed(self._look)
+    ) -> tuple[Tensor, Tensor, list[Extent | None], dict[int, Tensor]]:
+        """The aligned views, each pair's disparities, and the pixels that moved pairs share."""
         pairs = zip(left.split(1), right.split(1), strict=True)
-        surveys = [survey(*pair, names, look, self.align) for pair in pairs]
+        surveys = [survey(*pair, names, self.replayed(self._search), self.align) for pair in pairs]
         if moved := [each.offsets for each in surveys if each.offsets]:
             left = torch.cat([each.left for each in surveys])
             right = torch.cat([each.right for each in surveys])
@@ -214,13 +224,13 @@ class Matcher(Runner):
                 AlignmentWarning,
             )
         shared = {at: each.shared for at, each in enumerate(surveys) if each.shared is not None}
-        return left, right, [each.extent for each in surveys if each.extent], shared
+        return left, right, [each.extent for each in surveys], shared
 
     def _cover(self, extents: list[Extent], names: tuple[str, str]) -> range | None:
-        """The range that covers every pair, but for the ends that were given."""
+        """The range that covers every pair, except that an end which the user gave is kept."""
         if any(extent.looks_swapped for extent in extents):
             _warn(
-                f"{names[0]} and {names[1]} look swapped, as near things read as far: "
+                f"{names[0]} and {names[1]} look swapped, since near things seem far: "
                 "give the left camera's view first",
                 SwapWarning,
             )
@@ -238,38 +248,79 @@ class Matcher(Runner):
         return None if unbounded else levels
 
     def _run(
-        self, left: Tensor, right: Tensor, levels: range | None, name: str, held: int
+        self,
+        left: Tensor,
+        right: Tensor,
+        levels: range | None,
+        extents: list[Extent | None],
+        name: str,
+        held: int,
     ) -> Tensor:
-        """`[2, B, H, W]` on the views' device: the disparity, and the model's belief in it."""
-        model, reader = self.model, self.replayed(self._reader)
-        if takes_range(model):
+        """`[2, B, H, W]` on the views' device: the disparity, and the model's probability of it."""
+        model, footprint, searched = self.model, _OWN_MODEL, None
+        what = f"{name}, which is {size_of(left)}"
+        if _is_ours(model):
             levels = levels or range(model.min_disparity, model.max_disparity)
             _check_work(left, levels, name)
-        itemsize = 4 if self.device.type == "cpu" else DTYPES[self.precision].itemsize
+            searched = _searched(model, levels, extents)
+            halved = self.device.type != "cpu" and self.precision != "fp32"
+            footprint = readout.footprint(model, searched, halved)
+            what += f" with {len(levels)} disparities"
+        # Reading the costs bypasses `forward`, so a hook on it would not run.
+        reads_costs = searched and not has_hooks(model)
+        if not reads_costs:
+            footprint = footprint._replace(column_overlap=None)
 
-        def in_bands(budget: int) -> Tensor:
-            footprint = _OTHER_NETWORKS
-            if levels and takes_range(model):
-                needed = tiles.bytes_per_pixel(model, levels, 4)
-                footprint = footprint._replace(bytes_per_pixel=needed)
-            parts = self.in_bands(reader, left, right, levels, footprint=footprint, budget=budget)
-            return torch.cat([part.to(left.device) for _, part in parts], -2)
-
-        what = f"{name}, which is {size_of(left)}"
-        if levels is None or not reads_costs(model):
-            return self.within_memory(in_bands, what, held)
-
-        def in_tiles(budget: int, left: Tensor = left, right: Tensor = right) -> Tensor:
-            if tiles.bytes_per_pixel(model, levels, itemsize) * left[:, 0].numel() <= budget:
-                return reader(self.on_device(left), self.on_device(right), levels).to(left.device)
-            if len(left) > 1:
-                pairs = zip(left.split(1), right.split(1), strict=True)
-                return torch.cat([in_tiles(budget, *pair) for pair in pairs], 1)
-            return tiles.match_in_tiles(model, left, right, levels, self.device, itemsize, budget)
+        def in_tiles(budget: int) -> Tensor:
+            found = left.new_empty(2, len(left), *left.shape[2:])
+            for tile in bands.progress(bands.tiles(left.shape, footprint, budget)):
+                views = [self.on_device(v[tile.items, :, tile.rows.read]) for v in (left, right)]
+                if reads_costs:
+                    columns = range(left.shape[3])[tile.columns.read]
+                    part = self.replayed(self._reader)(*views, levels, searched, columns)
+                else:
+                    part = self._forward(*views, levels, searched)
+                found[:, tile.items, *tile.write()] = part[tile.keep()]
+            return found
 
         with self.evaluating():
-            found = self.within_memory(in_tiles, f"{what} with {len(levels)} disparities", held)
-        return self.checked(found)
+            return self.checked(self.within_memory(in_tiles, what, held))
+
+    def _forward(
+        self, left: Tensor, right: Tensor, levels: range | None, searched: range | None
+    ) -> Tensor:
+        """The map from the model's own `forward`, with a probability of 1."""
+        if searched:
+            found = self.model(left, right, searched)
+        else:
+            # A user's model searches from 0, so for negative disparities the views are slid apart.
+            slide = -min(levels.start, 0) if levels else 0
+            left = F.pad(left, (slide, 0, 0, 0), "replicate")
+            right = F.pad(right, (0, slide, 0, 0), "replicate")
+            found = own_models.disparity_of(self.model, left, right)[..., slide:] - slide
+        if levels:
+            found = found.clamp(levels.start, levels.stop - 1)
+        return torch.stack([found, torch.ones_like(found)])
+
+
+def _is_ours(model: torch.nn.Module) -> bool:
+    """Whether `model` is one of our networks, with its `forward` unchanged."""
+    return getattr(model.forward, "__func__", None) is CostVolumeNetwork.forward
+
+
+def _searched(network: CostVolumeNetwork, levels: range, extents: list[Extent | None]) -> range:
+    """`levels`, with a guard at the ends that any pair needs it at, in whole cost-volume levels."""
+    both = range(levels.start - GUARD, levels.stop + GUARD)
+    needs = [extent.guarded(levels) if extent else both for extent in extents]
+    whole = network.levels(range(min(r.start for r in needs), max(r.stop for r in needs)))
+    return range(whole.start * network.stride, whole.stop * network.stride)
+
+
+def _as_left_view(left: Tensor, right: Tensor, view: str) -> tuple[Tensor, Tensor]:
+    """The pair, mirrored if the right view's map is wanted: that makes it the left view."""
+    if view not in ("left", "right"):
+        raise ValueError(f"view must be left or right, got {view!r}")
+    return (left, right) if view == "left" else (right.flip(-1), left.flip(-1))
 
 
 def _check_work(left: Tensor, levels: range, name: str) -> None:
@@ -281,20 +332,16 @@ def _check_work(left: Tensor, levels: range, name: str) -> None:
         )
 
 
-def _check_reach(disparity: Tensor, extents: list[Extent], name: str) -> None:
+def _check_reach(disparity: Tensor, extents: list[Extent | None], name: str) -> None:
     """A user's model has a range of its own, which shows only in its result."""
-    reached, nearest = disparity.max().item(), max(extents, key=lambda extent: extent.high)
-    if reached < nearest.high - 0.2 * abs(nearest.high) - 2 * nearest.shrink:
+    reached = disparity.max().item()
+    nearest = max(filter(None, extents), key=lambda extent: extent.high, default=None)
+    if nearest and reached < nearest.high - 0.2 * abs(nearest.high) - 2 * nearest.shrink:
         _warn(
             f"{name} seems to need disparities up to {nearest.high:.0f}, and the given model found "
             f"none over {reached:.0f}: widen its range, or shrink the pair",
             RangeWarning,
         )
-
-
-def _check_view(view: str) -> None:
-    if view not in ("left", "right"):
-        raise ValueError(f"view must be left or right, got {view!r}")
 
 
 def _integer(name: str, value: Any) -> int | None:

@@ -56,15 +56,6 @@ def choose_device(device: Device) -> torch.device:
     return chosen
 
 
-def call_model(model: nn.Module, left: Tensor, right: Tensor) -> Any:
-    """`model(left, right)`. A user's own gets views that it may change or `view`, in its dtype."""
-    if isinstance(model, _OUR_MODELS):
-        return model(left, right)
-    dtypes = {each.dtype for each in model.parameters() if each.is_floating_point()}
-    dtype, layout = dtypes.pop() if len(dtypes) == 1 else left.dtype, torch.contiguous_format
-    return model(*(view.to(dtype, memory_format=layout, copy=True) for view in (left, right)))
-
-
 class Runner:
     """A model that is loaded once and then called on any number of pairs."""
 
@@ -110,11 +101,11 @@ class Runner:
             "precision": self.precision,
         }
 
-    def open(self, left: View | Pair, right: View | None = None) -> Pair:
+    def open(self, left: View | Pair, right: View | None = None, peak: int = 0) -> Pair:
         """The views as batches of floats. A file that is too large is refused from its header."""
         if isinstance(left, Pair):
             return left
-        return open_pair(left, right, self.bits, self._check_size)
+        return open_pair(left, right, self.bits, self._check_size, peak)
 
     def _check_size(self, name: str, height: int, width: int) -> None:
         found = f"{name} is {width}x{height}, and {self.task} takes"
@@ -177,12 +168,6 @@ class Runner:
             if budget < _LEAST_BUDGET:
                 raise MemoryError(f"not enough memory on {self.device} for {what}")
 
-    def call(self, left: Tensor, right: Tensor) -> Any:
-        """The model's own call, replayed if it is one of ours."""
-        if isinstance(self.model, _OUR_MODELS):
-            return self.replayed(self.model)(left, right)
-        return call_model(self.model, left, right)
-
     def replayed(self, module: nn.Module) -> AutomaticGraphs:
         """`module`, whose calls become a CUDA graph once a size repeats."""
         if module not in self._graphs:
@@ -193,28 +178,3 @@ class Runner:
         """Give back the memory of any CUDA graphs."""
         for graphs in self._graphs.values():
             graphs.release()
-
-    def in_bands(
-        self,
-        function: Callable[..., Tensor],
-        left: Tensor,
-        right: Tensor,
-        *arguments: Any,
-        footprint: bands.Footprint,
-        budget: int,
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """Rows of the views, each with its part of `function`'s `[..., rows, columns]` result."""
-        pixels = budget / footprint.bytes_per_pixel / len(left)
-        down, across = bands.plan(left.shape[2], left.shape[3], pixels, footprint)
-
-        def tile(rows: bands.Band, columns: bands.Band) -> Tensor:
-            views = [self.on_device(view[..., rows.read, columns.read]) for view in (left, right)]
-            with self.evaluating():
-                result = function(*views, *arguments)
-            scale = result.shape[-1] // views[0].shape[-1]
-            return result[..., bands.scaled(rows.keep, scale), bands.scaled(columns.keep, scale)]
-
-        for rows in bands.progress(down):
-            tiles = [tile(rows, columns) for columns in across]
-            yield rows.write, self.checked(torch.cat(tiles, -1) if across[1:] else tiles[0])
-            del tiles

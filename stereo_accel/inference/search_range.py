@@ -15,21 +15,24 @@ from stereo_accel.inference.texture import brightened, detail, greys, unit_patch
 
 _PIXELS, _WIDEST, _PATCH, _ROW_STEP = 64_000, 1024, 7, 2
 _GOOD, _LEAD = 0.7, 0.08
-# A JPEG's faint blocks on a blank wall match each other anywhere.
+# Less contrast than this is ignored: a JPEG's faint blocks on a blank wall match anywhere.
 _FLAT = 1 / 255
 # Chance matches are scattered, and a surface's are not: half of such a window must agree.
 _WINDOW, _AGREEING = (5, 9), 22
-# A few matches at each end may still be chance. And what the right view cannot see may match a
-# repeat of itself, far behind all else: this share is dropped, beyond a gap of that many widths.
+# Outliers: a few matches at each end, and this share if it lies that many image widths behind all
+# the others. An occluded surface can match a repeat of its own texture there.
 _STRAYS, _FAR_STRAYS, _GAP = 6, 0.015, 0.12
 # Ranges grow in steps, so that a video's frames share a few.
 _FAR_STEP, _NEAR_STEP = 8, 32
 # The nearest and farthest surfaces are often too plain or steep to match.
 _MARGIN = 0.2
+# A peak is located correctly only with costs on both sides of it: without them, 0 reads as 2. But
+# disparities that the pair does not have cost time and accuracy, so they are added only if needed.
+GUARD = 8
 
 
 class Extent(NamedTuple):
-    """The disparities of a pair's surfaces in pixels, as seen in a copy `shrink` times smaller."""
+    """A pair's lowest and highest disparities in pixels, found in a copy `shrink` times smaller."""
 
     low: float
     high: float
@@ -53,12 +56,18 @@ class Extent(NamedTuple):
         high = self.high + _MARGIN * (self.high - min(self.low, 0)) + 2 * self.shrink
         return range(start, max(levels.stop, _NEAR_STEP * math.ceil(high / _NEAR_STEP)))
 
+    def guarded(self, levels: range) -> range:
+        """`levels`, with `GUARD` more at each end that the pair comes close to."""
+        close = GUARD / 2 + _MARGIN / 2 * (self.high - self.low)
+        below, above = self.low - close < levels.start, self.high + close > levels.stop
+        return range(levels.start - GUARD * below, levels.stop + GUARD * above)
+
     def exceeds(self, levels: range) -> bool:
         return self.low < levels.start - self.shrink or self.high > levels.stop + self.shrink
 
 
 def match_rows(left: Tensor, right: Tensor) -> Tensor:
-    """A small map of two `[1, 3, H, W]` views' disparities, in widths, and NaN where unsure."""
+    """A small disparity map of two `[1, 3, H, W]` views, in image widths, with NaN where unsure."""
     height, width = left.shape[2:]
     pair = detail(brightened(greys(left, right, min(_PIXELS, _WIDEST**2 * height / width))))
     first, second = unit_patches(pair, _PATCH, _ROW_STEP, _FLAT)

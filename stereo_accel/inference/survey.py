@@ -1,4 +1,4 @@
-"""What has to be known of a pair before a network is run on it."""
+"""Checks a pair before a network runs: whether it is one, its row offsets and its disparities."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from stereo_accel.inference import alignment
 from stereo_accel.inference.landmarks import Landmarks, find_landmarks, half_a_searched_row
 from stereo_accel.inference.search_range import Extent, extent_of, match_rows
+from stereo_accel.inference.texture import shrunk
 from stereo_accel.kernels.runtime.precision import without_autocast
 
 
 class Survey(NamedTuple):
-    """The views to match and their disparities; if rows moved, how far, and what both views see."""
+    """The views to match and their disparities. If rows were moved: how far, and what both see."""
 
     left: Tensor
     right: Tensor
@@ -22,8 +23,8 @@ class Survey(NamedTuple):
     shared: Tensor | None = None
 
 
-class Look(nn.Module):
-    """Both searches in one call, so that a rectified pair waits for a GPU only once."""
+class CoarseSearch(nn.Module):
+    """Both searches in one call, so that a rectified pair waits for the GPU only once."""
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return find_landmarks(left, right), match_rows(left, right), (left == right).all()
@@ -33,12 +34,11 @@ def survey(
     left: Tensor,
     right: Tensor,
     names: tuple[str, str],
-    look: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
+    search: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
     align: bool,
 ) -> Survey:
-    """Refuse two `[1, 3, H, W]` views that are no stereo pair, or else line up their rows."""
-    width = left.shape[3]
-    points, matches, same = (each.cpu().numpy() for each in look(left, right))
+    """Refuse two `[1, 3, H, W]` views that are not a stereo pair, or else line up their rows."""
+    points, matches, same = (each.cpu().numpy() for each in search(left, right))
     landmarks = Landmarks(*points)
     if same and (alignment.has_texture(landmarks) or names[0] == names[1]):
         raise ValueError(
@@ -48,21 +48,37 @@ def survey(
     if cause:
         raise ValueError(f"{names[0]} and {names[1]} do not match: {cause}")
     if offsets is None or not offsets.matter:
-        return Survey(left, right, extent_of(matches, width))
+        return Survey(left, right, extent_of(matches, left.shape[3]))
     left, right, shared = offsets.removed(left, right)
-    extent = extent_of(match_rows(left, right).cpu().numpy(), width)
-    return Survey(left, right, extent, offsets, shared)
+    return Survey(left, right, find_extent(left, right), offsets, shared)
 
 
-def views_match(left: Tensor, right: Tensor) -> bool:
-    """Whether two `[1, 3, H, W]` views may be of one scene. Small or plain ones may."""
-    return _compare(left, right, _landmarks(left, right))[1] is None
+def find_extent(left: Tensor, right: Tensor) -> Extent | None:
+    with torch.no_grad(), without_autocast(left):
+        return extent_of(match_rows(left, right).cpu().numpy(), left.shape[3])
+
+
+def halves_match(left: Tensor, right: Tensor) -> bool:
+    """Whether there is evidence that an image's `[1, 3, H, W]` halves show the same scene."""
+    if min(left.shape[2:]) < 16:
+        return False
+    with torch.no_grad(), without_autocast(left):
+        left, right = shrunk(left, 1_000_000), shrunk(right, 1_000_000)
+        offsets = _compare(left, right, _landmarks(left, right))[0]
+        if offsets and offsets.matter:
+            left, right, _ = offsets.removed(left, right)
+        # A blurred pair matches only in a small copy, where chance matches are more common too.
+        for pixels in 64_000, 16_000, 4_000:
+            left, right = shrunk(left, pixels), shrunk(right, pixels)
+            if match_rows(left, right).isfinite().float().mean() > 0.03 + 500 / left[0, 0].numel():
+                return True
+    return False
 
 
 def _compare(
     left: Tensor, right: Tensor, landmarks: Landmarks
 ) -> tuple[alignment.RowOffsets | None, str | None]:
-    """The offsets of the views' rows, and why they are no pair."""
+    """The offsets between the views' rows, and the reason if they are not a pair."""
     size = left.shape[2], left.shape[3]
     offsets = alignment.measure_offsets(landmarks, *size)
     # Fine texture is lost if its offset falls between two rows of the copy that is searched.
@@ -77,5 +93,4 @@ def _compare(
 
 
 def _landmarks(left: Tensor, right: Tensor) -> Landmarks:
-    with torch.no_grad(), without_autocast(left):
-        return Landmarks(*find_landmarks(left, right).cpu().numpy())
+    return Landmarks(*find_landmarks(left, right).cpu().numpy())

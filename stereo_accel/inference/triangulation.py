@@ -12,8 +12,12 @@ from stereo_accel.io.files import PathLike
 
 # In pixels. A disparity this close to that of infinity says only that a point is far.
 _LEAST_DISPARITY = 0.5
-# Points this far beyond infinity, in pixels, are no matter of noise.
+# In pixels. Noise does not put a point this far beyond infinity.
 _IMPOSSIBLE = -2.0
+# How far a principal point usually is from the middle, as shares of the width and the height.
+_OFF_CENTRE = 0.04, 0.1
+# KITTI's principal points are in these columns and rows, and its images have these widths.
+_KITTI_COLUMNS, _KITTI_ROWS, _KITTI_WIDTHS = range(600, 610), range(172, 186), range(1224, 1243)
 
 
 class CalibrationWarning(UserWarning):
@@ -24,41 +28,55 @@ def choose_calibration(
     focal: float | None,
     baseline: float | None,
     offset: float | None,
+    centre: tuple[float, float] | None,
     calibration: Calibration | PathLike | None,
 ) -> Calibration | PathLike:
     """The calibration, from whichever of the two ways to give it was used."""
     if calibration is None:
         if focal is None or baseline is None:
             raise ValueError("depth needs both focal and baseline, or else a calibration file")
-        return Calibration(focal, baseline, offset or 0.0)
-    if (focal, baseline, offset) != (None, None, None):
-        raise ValueError("give either a calibration or focal, baseline and offset, not both")
+        return Calibration(focal, baseline, offset or 0.0, centre)
+    if any(each is not None for each in (focal, baseline, offset, centre)):
+        raise ValueError(
+            "give either a calibration or focal, baseline, offset and centre, not both"
+        )
     return calibration
 
 
-def calibration_for(pair: Pair, given: Calibration | PathLike) -> Calibration:
-    """`given`, read if it is a file, and for views of this size."""
+def calibration_for(
+    pair: Pair, given: Calibration | PathLike, size: tuple[int, int] | None = None
+) -> Calibration:
+    """`given`, read if it is a file, and scaled to the pair from `size` or else its own size."""
     if isinstance(given, Calibration):
         calibration, source = given, "the calibration"
     else:
         grey = torch.equal(pair.left[:, 1:], pair.left[:, :-1])
         calibration, source = read_calibration(given, grey=grey), str(given)
+    calibration = replace(calibration, size=size or calibration.size)
     height, width = pair.left.shape[2:]
     found = f"{pair.names[0]} is {width}x{height}, and {source}"
     if calibration.size is None:
-        if calibration.centre and not 0.25 < calibration.centre[0] / width < 0.75:
+        if calibration.centre and not _suits(*calibration.centre, width, height):
             _warn(
-                f"{found} has its centre at column {calibration.centre[0]:.0f}: if the views were "
-                "resized, the depth is wrong by that factor"
+                "{} has its centre at column {:.0f}, row {:.0f}: if the views were resized, the "
+                "depth is wrong by that factor. Give the size that was calibrated, as "
+                "--calibration-size or calibration_size".format(found, *calibration.centre)
             )
         return replace(calibration, size=(width, height))
     found += " is for {}x{}".format(*calibration.size)
     scale = width / calibration.size[0]
     if abs(scale * calibration.size[1] - height) > 1 + 0.01 * height:
         raise ValueError(f"{found}: for cropped views, give focal, baseline and offset instead")
-    if scale != 1:
+    if scale != 1 and not size:
         _warn(f"{found}, so it was scaled by {scale:.4g}")
     return calibration.resized(width, height)
+
+
+def _suits(x: float, y: float, width: int, height: int) -> bool:
+    """Whether a principal point is plausible for images of this size."""
+    if int(x) in _KITTI_COLUMNS and int(y) in _KITTI_ROWS:
+        return width in _KITTI_WIDTHS
+    return abs(x / width - 0.5) < _OFF_CENTRE[0] and abs(y / height - 0.5) < _OFF_CENTRE[1]
 
 
 def triangulate(

@@ -10,15 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from stereo_accel.inference.survey import halves_match
 from stereo_accel.io import images
 from stereo_accel.io.decoding import from_pillow
 from stereo_accel.io.files import PathLike
-from stereo_accel.io.pictures import (
-    Compression,
-    Form,
-    Picture,
-    forms_of,
-)
+from stereo_accel.io.pictures import Compression, Form, Picture, forms_of
 
 View = PathLike | Image.Image | np.ndarray | Tensor
 
@@ -30,25 +26,25 @@ _INTEGERS: dict[torch.dtype, np.dtype] = {
 
 @dataclass(frozen=True)
 class Origin:
-    """What a view was: how it was stored, and the array or tensor that held it, if any."""
+    """How a view was given: its storage, and the type and rank of its array or tensor, if any."""
 
     form: Form
     compression: Compression | None
     holder: type[np.ndarray] | type[Tensor] | None
     dimensions: int
 
-    def like(self, image: Tensor) -> Any:
-        """A `[B, 3, H, W]` result in [0, 1], laid out and stored as the view was."""
+    def empty(self, batch: int, height: int, width: int, device: torch.device) -> Any:
+        """Room for a result: `[H, W, C]` samples if the view was an array, else `[B, C, H, W]`."""
         if self.holder is np.ndarray:
-            samples = self.form.to_samples(image[0])
-            return samples if self.dimensions == 3 else samples[..., 0]
-        if self.holder is None:
-            return image[0]
-        return image[:, : self.form.channels][(0,) * (4 - self.dimensions)]
+            return np.empty((height, width, self.form.channels), self.form.dtype)
+        channels = self.form.channels if self.holder else 3
+        return torch.empty(batch, channels, height, width, dtype=torch.float32, device=device)
 
-    @property
-    def row_axis(self) -> int:
-        return 0 if self.holder is np.ndarray else -2
+    def like(self, result: Any) -> Any:
+        """A result that was made by `empty`, with as many dimensions as the view had."""
+        if self.holder is np.ndarray:
+            return result if self.dimensions == 3 else result[..., 0]
+        return result[(0,) * (4 - self.dimensions)]
 
 
 @dataclass(frozen=True)
@@ -73,16 +69,22 @@ class Pair:
         return sum(v.nbytes // (1 if v.stride(1) else 3) for v in views if v.is_cpu)
 
 
-def open_pair(left: View, right: View | None, bits: int | None, check: images.SizeCheck) -> Pair:
-    """Both views, from `left` alone if there is no `right`. `check` sees sizes before any work."""
+def open_pair(
+    left: View, right: View | None, bits: int | None, check: images.SizeCheck, peak: int = 0
+) -> Pair:
+    """Both views, from `left` alone if there is no `right`. `check` sees sizes before decoding.
+
+    If the bit depth is inferred, it is large enough for the sample `peak` too.
+    """
     if right is None:
         names, given = images.names_of_both(name_of(left, "the image")), (left, left)
         stored = _load_both(left, check)
     else:
         names, given = (name_of(left, "left"), name_of(right, "right")), (left, right)
         stored = [_load(view, name, check) for view, name in zip(given, names, strict=True)]
+    pictures = [each if isinstance(each, Picture) else _extremes(each) for each in stored]
     views, origins = [], []
-    for view, each, form in zip(given, stored, _forms(stored, names, bits), strict=True):
+    for view, each, form in zip(given, stored, forms_of(pictures, names, bits, peak), strict=True):
         if isinstance(each, Picture):
             views.append(form.to_floats(each.samples)[None])
         else:
@@ -92,6 +94,12 @@ def open_pair(left: View, right: View | None, bits: int | None, check: images.Si
         compression = each.compression if isinstance(each, Picture) else None
         origins.append(Origin(form, compression, holder, getattr(view, "ndim", 3)))
     images.check_same_size(names, size_of(views[0]), size_of(views[1]))
+    halved = right is None and (isinstance(stored[0], Tensor) or stored[0].is_half)
+    if halved and not halves_match(views[0][:1], views[1][:1]):
+        raise ValueError(
+            f"{name_of(left, 'the image')} does not hold two views of one scene, as its halves do "
+            "not match: give the left and right views separately"
+        )
     return Pair(views[0], views[1].to(views[0].device), names, (origins[0], origins[1]))
 
 
@@ -144,19 +152,11 @@ def _load_both(view: View, check: images.SizeCheck) -> Sequence[Picture | Tensor
     both = _load(view, "the image", check_half)
     if isinstance(both, Tensor):
         return both.split(images.middle_of("the image", both.shape[3]), 3)
-    middle = images.middle_of("the image", both.samples.shape[1])
-    return both.columns(0, middle), both.columns(middle, 2 * middle)
-
-
-def _forms(
-    stored: Sequence[Picture | Tensor], names: Sequence[str], bits: int | None
-) -> list[Form]:
-    """A tensor is judged by its extremes, which is all that has to leave its device."""
-    pictures = [each if isinstance(each, Picture) else _extremes(each) for each in stored]
-    return forms_of(pictures, names, bits)
+    return both.halves(images.middle_of("the image", both.samples.shape[1]))
 
 
 def _extremes(batch: Tensor) -> Picture:
+    """A tensor's range is checked by its extremes, so that only two values leave its device."""
     values = batch.detach() if batch.is_floating_point() else batch.int()
     ends = torch.stack([values.min(), values.max()]).float().cpu().numpy()
     ends = ends.astype(_INTEGERS.get(batch.dtype, np.dtype(np.float32)))

@@ -1,19 +1,28 @@
-"""A rectified rig's geometry, and Middlebury's and KITTI's files of it."""
+"""The geometry of a rectified stereo camera, and the files that it comes in."""
 
+import json
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+from xml.etree import ElementTree
+
+import yaml
 
 from stereo_accel.io.files import PathLike
 
 MAX_BYTES = 1 << 20
-_ENTRY = re.compile(r"\s*(\w+)\s*[=:\s](.*)")
-_MILLIMETRE = 1e-3
-# The left and right projections, in the raw and 2015 files and then in the others.
-_KITTI_COLOUR = ("p_rect_02", "p_rect_03"), ("p2", "p3")
-_KITTI_GREY = ("p_rect_00", "p_rect_01"), ("p0", "p1")
+# The keys of the left and right cameras' projection matrices.
+_KITTI_COLOUR = [("P_rect_02", "P_rect_03"), ("P2", "P3")]
+_KITTI_GREY = [("P_rect_00", "P_rect_01"), ("P0", "P1")]
+_OPENCV = [("P1", "P2"), ("left.P", "right.P"), ("P_left", "P_right"), ("PL", "PR")]
+# Keys that show a file to describe cameras whose images are not rectified.
+_UNRECTIFIED = {
+    "a ZED camera's factory calibration": "leftcam",
+    "a Kalibr calibration": "intrinsics",
+    "a calibration of lenses and poses": r"^([mkd][12]|[rt])$|matrix|mtx|dist|rotation",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Calibration:
         centre: The left principal point's column and row. By default, the middle of the view.
         size: The width and height of the views that these numbers are for, if that is known.
         focal_y: The focal length down the columns, if it differs.
+        unit: The name of the baseline's unit, such as "m", if that is known.
 
     Example:
         >>> sa.io.Calibration(focal=700, baseline=0.5, size=(1200, 400)).resized(600, 200).focal
@@ -39,15 +49,18 @@ class Calibration:
     centre: tuple[float, float] | None = None
     size: tuple[int, int] | None = None
     focal_y: float | None = None
+    unit: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        positive = {"focal": self.focal, "baseline": self.baseline, "focal_y": self.focal_y}
-        if self.focal_y is None:
-            del positive["focal_y"]
-        positive |= dict(zip(("width", "height"), self.size or (), strict=False))
-        for name, value in positive.items():
+        names = "focal", "baseline", "focal_y", "width", "height"
+        focal_y = self.focal if self.focal_y is None else self.focal_y
+        values = self.focal, self.baseline, focal_y, *(self.size or ())
+        for name, value in zip(names, values, strict=False):
             if value is None or not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, got {value}")
+        if self.centre is not None:
+            x, y = self.centre  # it may be an array
+            object.__setattr__(self, "centre", (float(x), float(y)))
         if not all(map(math.isfinite, (self.offset, *(self.centre or ())))):
             raise ValueError(f"offset and centre must be finite, got {self.offset}, {self.centre}")
 
@@ -67,70 +80,78 @@ class Calibration:
 
 
 def read_calibration(path: PathLike, *, grey: bool = False) -> Calibration:
-    """Read Middlebury's `calib.txt`, or KITTI's `calib_cam_to_cam.txt` or `calib/NNNNNN.txt`.
+    """Read the calibration of rectified cameras from an OpenCV, ROS, KITTI or Middlebury file.
 
     Args:
-        path: The file. Its kind is told from its keys.
+        path: OpenCV's YAML or XML with `P1` and `P2` or with `Q`, ROS's `camera_info`, KITTI's or
+            Middlebury's calibration, or a `K.txt` that holds a camera matrix and a baseline.
         grey: Whether the views are from KITTI's grey cameras, 0 and 1, rather than 2 and 3.
 
     Returns:
-        The calibration, with its baseline in metres.
+        The calibration. Its baseline is in metres, except that OpenCV's files keep the unit that
+        the calibration target was measured in.
 
     Example:
-        >>> import pathlib, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "calib.txt")
-        ...     _ = path.write_text("cam0=[700 0 320; 0 700 240; 0 0 1]\\ndoffs=0\\nbaseline=250")
-        ...     sa.io.read_calibration(path).baseline
+        >>> import pathlib
+        >>> _ = pathlib.Path("K.txt").write_text("700 0 320 0 700 240 0 0 1\\n0.25")
+        >>> sa.io.read_calibration("K.txt").baseline
         0.25
     """
-    with Path(path).open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
     try:
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES:,} bytes, too large for a calibration file")
-        if not content.strip():
-            raise ValueError("it is empty")
-        entries = _Entries(_text(content))
-        if "cam0" in entries:
-            return _middlebury(entries)
-        rigs = _KITTI_GREY + _KITTI_COLOUR if grey else _KITTI_COLOUR + _KITTI_GREY
-        for left, right in rigs:
-            if left in entries or right in entries:
-                return _kitti(entries, left, right)
-        raise ValueError("it has neither Middlebury's cam0 nor KITTI's P_rect_02 or P2")
-    except ValueError as error:
-        raise ValueError(f"{path} cannot be used: {error}") from None
-
-
-def _text(content: bytes) -> str:
-    """Windows saves UTF-16 too. Its digits each have a zero byte, whose place gives the order."""
-    if b"\0" not in content:
-        return content.decode("utf-8-sig", errors="replace")
-    order = "be" if content[::2].count(0) > content[1::2].count(0) else "le"
-    text = content.decode(f"utf-16-{order}", errors="replace").removeprefix("\ufeff")
-    if "\0" in text or content.count(0) < len(content) / 4:
-        raise ValueError("it is not text")
-    return text
+        return _interpret(_Entries(Path(path)), grey)
+    except (ValueError, yaml.YAMLError, ElementTree.ParseError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be used: {' '.join(str(error).split())}") from None
 
 
 class _Entries:
-    """Lines of a key and its numbers. Only those that are asked for have to make sense."""
+    """A file's values by key. Keys match whatever their case and punctuation."""
 
-    def __init__(self, text: str) -> None:
-        self._lines: dict[str, list[tuple[int, str]]] = {}
-        for number, line in enumerate(text.splitlines(), 1):
-            if entry := _ENTRY.fullmatch(line.partition("#")[0]):
-                self._lines.setdefault(entry[1].lower(), []).append((number, entry[2].strip()))
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES:,} bytes, too large for a calibration file")
+        text = content.decode(json.detect_encoding(content), errors="replace")
+        if "\0" in text or not text.strip():
+            raise ValueError("it is not text" if text.strip() else "it is empty")
+        self.path = path
+        self.values: dict[str, list[tuple[str, str]]] = {}
+        if text.lstrip().startswith("<"):
+            for node in ElementTree.fromstring(text.lstrip()):
+                self._add(node.tag, node.findtext("data", node.text or ""))
+        elif path.suffix.lower() in (".yaml", ".yml", ".json") or re.search("%YAML|_model:", text):
+            # OpenCV's "%YAML:1.0" is not valid YAML. BaseLoader ignores tags and runs no code.
+            text = re.sub("%YAML.*", "", text.expandtabs())
+            self._add_tree("", next(yaml.load_all(text, yaml.BaseLoader), ""), depth=2)
+        else:
+            lines = [line.partition("#")[0] for line in text.splitlines()]
+            if re.fullmatch(r"[-+.,;\deE\s\[\]]+", bare := " ".join(lines)):
+                self._add("camera matrix and baseline", bare)
+            for number, line in enumerate(lines, 1):
+                if entry := re.fullmatch(r"\s*\[?([a-zA-Z]\w*)\s*[=:\s\]](.*)", line):
+                    self._add(entry[1], entry[2], f" on line {number}")
+
+    def _add(self, key: str, text: str, place: str = "") -> None:
+        self.values.setdefault(_simplified(key), []).append((place, text.strip()))
+
+    def _add_tree(self, key: str, node: Any, depth: int) -> None:
+        node = node.get("data", node) if isinstance(node, dict) else node
+        if isinstance(node, dict):
+            for name, child in list(node.items())[:100] if depth else ():
+                self._add_tree(key + name, child, depth - 1)
+        else:
+            rows = node[:17] if isinstance(node, list) else [node]
+            cells = (cell for row in rows for cell in (row[:5] if isinstance(row, list) else [row]))
+            self._add(key, " ".join(cell[:400] if isinstance(cell, str) else "?" for cell in cells))
 
     def __contains__(self, key: str) -> bool:
-        return key in self._lines
+        return _simplified(key) in self.values
 
     def numbers(self, key: str, count: int) -> list[float]:
         if key not in self:
             raise ValueError(f"it has no {key}")
         found: list[float] = []
-        for line, text in self._lines[key]:
+        for place, text in self.values[_simplified(key)]:
             try:
                 values = [float(word) for word in re.findall(r"[^\s,;\[\]]+", text)]
             except ValueError:
@@ -138,13 +159,60 @@ class _Entries:
             if len(values) != count or not all(map(math.isfinite, values)):
                 wanted = "a number" if count == 1 else f"{count} numbers"
                 raise ValueError(
-                    f"{key} on line {line} must be {wanted}, with a point for decimals, "
-                    f"got {text[:60]!r}"
+                    f"{key}{place} must be {wanted}, with a point for decimals, got {text[:60]!r}"
                 )
             if found and values != found:
-                raise ValueError(f"{key} is given again on line {line}, with another value")
+                raise ValueError(f"{key} is given again{place}, with another value")
             found = values
         return found
+
+    def size(self, key: str = "image_size") -> tuple[int, int] | None:
+        """The images' width and height, if the file states them."""
+        if key in self:
+            width, height = self.numbers(key, 2)
+            return int(width), int(height)
+        for prefix in "", "image_", "left.":
+            if f"{prefix}width" in self or f"{prefix}height" in self:
+                [width], [height] = (self.numbers(prefix + side, 1) for side in ("width", "height"))
+                return int(width), int(height)
+        return None
+
+
+def _simplified(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.lower())
+
+
+def _interpret(entries: _Entries, grey: bool) -> Calibration:
+    if (key := "camera matrix and baseline") in entries:
+        focal, _, x, _, focal_y, y, *last_row, baseline = entries.numbers(key, 10)
+        if last_row != [0, 0, 1]:
+            raise ValueError("its first nine numbers must be fx 0 cx 0 fy cy 0 0 1")
+        return Calibration(focal, baseline, 0.0, (x, y), None, focal_y, "m")
+    if "cam0" in entries:
+        return _middlebury(entries)
+    if key := next((key for key in ("projection_matrix", "P") if key in entries), ""):
+        return _ros(entries, key)
+    # A ZED's file has a p1 and a p2 too, but they are distortion coefficients.
+    if "fx" not in entries:
+        kitti = any(key in entries for key in ("P0", "P3", "P_rect_00", "P_rect_02", "P_rect_03"))
+        rigs = _KITTI_GREY + _KITTI_COLOUR if grey else _KITTI_COLOUR + _KITTI_GREY
+        for left, right in rigs if kitti else _OPENCV:
+            if left in entries or right in entries:
+                size = entries.size("S" + left[1:] if kitti else "image_size")
+                matrices = entries.numbers(left, 12), entries.numbers(right, 12)
+                return _from_projections(*matrices, size, "m" if kitti else "")
+    if "Q" in entries and (q := entries.numbers("Q", 16))[14]:
+        return Calibration(q[11], 1 / q[14], q[15] / q[14], (-q[3], -q[7]), entries.size(), q[11])
+    for kind, pattern in _UNRECTIFIED.items():
+        if any(re.search(pattern, key) for key in entries.values):
+            raise ValueError(
+                f"it is {kind}, for images that are not rectified. Rectify them with the camera's "
+                "SDK or cv2.stereoRectify, and give the resulting P1 and P2, or focal and baseline"
+            )
+    raise ValueError(
+        "it has neither Middlebury's cam0 nor KITTI's P2, OpenCV's P1 or Q, or ROS's "
+        "projection_matrix: give focal and baseline instead"
+    )
 
 
 def _middlebury(entries: _Entries) -> Calibration:
@@ -153,21 +221,32 @@ def _middlebury(entries: _Entries) -> Calibration:
         offset = entries.numbers("cam1", 9)[2] - x
     else:
         [offset] = entries.numbers("doffs", 1)
-    size = None
-    if "width" in entries or "height" in entries:
-        size = int(*entries.numbers("width", 1)), int(*entries.numbers("height", 1))
-    baseline = entries.numbers("baseline", 1)[0] * _MILLIMETRE
-    return Calibration(focal, baseline, offset, (x, y), size, focal_y)
+    metres = entries.numbers("baseline", 1)[0] / 1000
+    return Calibration(focal, metres, offset, (x, y), entries.size(), focal_y, "m")
 
 
-def _kitti(entries: _Entries, left_key: str, right_key: str) -> Calibration:
-    """A projection's first row is `f, 0, cx, -f * x`, for a camera that is at `x` metres."""
-    left, right = entries.numbers(left_key, 12), entries.numbers(right_key, 12)
+def _ros(entries: _Entries, key: str) -> Calibration:
+    """ROS writes a file for each camera, and only the right one holds the baseline."""
+    own, name = entries.numbers(key, 12), entries.path.name
+    sides = ("right", "left") if own[3] else ("left", "right")
+    partner = entries.path.with_name(name.replace(*sides))
+    if partner.name != name and partner.is_file():
+        other = _Entries(partner).numbers(key, 12)
+    elif own[3]:
+        other = [*own[:3], 0, *own[4:]]  # ROS gives both rectified cameras one principal point
+    else:
+        raise ValueError("it is one camera's, with no baseline: give the right camera's file")
+    left, right = (other, own) if own[3] else (own, other)
+    return _from_projections(left, right, entries.size(), "m")
+
+
+def _from_projections(
+    left: list[float], right: list[float], size: tuple[int, int] | None, unit: str
+) -> Calibration:
+    """The first row of a rectified camera's projection matrix is `f, 0, cx, -f * position`."""
     if left[0] <= 0 or left[3] <= right[3]:
-        raise ValueError(f"{right_key} must be a camera to the right of {left_key}")
-    size = None
-    if (size_key := "s" + left_key[1:]) in entries:
-        width, height = entries.numbers(size_key, 2)
-        size = int(width), int(height)
-    baseline = (left[3] - right[3]) / left[0]
-    return Calibration(left[0], baseline, right[2] - left[2], (left[2], left[6]), size, left[5])
+        raise ValueError("its second camera must be to the right of its first")
+    if not math.isclose(left[0], right[0], rel_tol=1e-3):
+        raise ValueError("its cameras have different focal lengths, so they are not rectified")
+    baseline, offset = (left[3] - right[3]) / left[0], right[2] - left[2]
+    return Calibration(left[0], baseline, offset, (left[2], left[6]), size, left[5], unit)

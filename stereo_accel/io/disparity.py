@@ -8,9 +8,9 @@ from torch import Tensor
 
 from stereo_accel.io.decoding import MAX_PIXELS
 from stereo_accel.io.files import PathLike, atomic_write
-from stereo_accel.io.images import as_tensor, read_picture, write_image, writing_rows
+from stereo_accel.io.images import as_tensor, read_picture, write_image, write_samples
 from stereo_accel.io.netpbm import encode_pfm
-from stereo_accel.io.pictures import Form
+from stereo_accel.io.pictures import Colours
 
 KITTI_SCALE = 256
 SUFFIXES = (".pfm", ".png", ".npy", ".tif", ".tiff")
@@ -86,8 +86,7 @@ def write_disparity(path: PathLike, disparity: Tensor | np.ndarray) -> None:
     invalid = torch.inf if suffix == ".pfm" else torch.nan
     values = disparity.masked_fill(~disparity.isfinite(), invalid).contiguous().numpy()
     if suffix in (".tif", ".tiff"):
-        with writing_rows(path, values.shape[0], values.shape[1], Form(1, values.dtype)) as write:
-            return write(values)
+        return write_samples(path, values[..., None], Colours())
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
             np.save(file, values)

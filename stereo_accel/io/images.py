@@ -1,7 +1,7 @@
 """Image files as RGB tensors in [0, 1]."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +12,14 @@ from torch import Tensor
 from stereo_accel.io import png, tiff
 from stereo_accel.io.decoding import frames, only_frame
 from stereo_accel.io.files import PathLike, atomic_write
-from stereo_accel.io.pictures import Form, Picture, choose_white, forms_of
+from stereo_accel.io.pictures import Colours, Form, Picture, choose_white, forms_of
 
 # Is given a view's name, height and width before it is decoded, and may refuse it.
 SizeCheck = Callable[[str, int, int], None]
 
 # Stereo JPEG and stereo PNG are made for viewing cross-eyed.
 _RIGHT_VIEW_FIRST = (".jps", ".pns")
-_PNG_DTYPES = (np.uint8, np.uint16)
+_WRITERS = {".png": png.write, ".tif": tiff.write, ".tiff": tiff.write}
 
 
 def read_image(path: PathLike, bits: int | None = None) -> Tensor:
@@ -102,8 +102,7 @@ def read_both(path: PathLike, check: SizeCheck | None = None) -> tuple[Picture, 
         pictures = [frame.load() for frame in found]
     if len(pictures) == 2:
         return pictures[0], pictures[1]
-    middle = middle_of(str(path), pictures[0].samples.shape[1])
-    halves = pictures[0].columns(0, middle), pictures[0].columns(middle, 2 * middle)
+    halves = pictures[0].halves(middle_of(str(path), pictures[0].samples.shape[1]))
     return halves[::-1] if Path(path).suffix.lower() in _RIGHT_VIEW_FIRST else halves
 
 
@@ -124,7 +123,19 @@ def names_of_both(name: str) -> tuple[str, str]:
 def lossless_suffix(path: PathLike) -> str:
     """The suffix of a format that can hold samples like those of `path`, going by its header."""
     with frames(path) as found:
-        return ".png" if found[0].dtype in _PNG_DTYPES else ".tif"
+        return ".png" if found[0].dtype in (np.uint8, np.uint16) else ".tif"
+
+
+def peak_sample(paths: Iterable[PathLike]) -> int:
+    """The largest sample in those files whose bit depth has to be inferred from their values."""
+    peak = 0
+    for path in paths:
+        # A damaged file is reported when it is read for use.
+        with suppress(ValueError, OSError), frames(path) as found:
+            deep = (each for each in found if each.dtype.kind in "iu" and each.dtype.itemsize > 1)
+            for picture in (each.load() for each in deep):
+                peak = max(peak, 0 if picture.white else picture.samples.max().item())
+    return peak
 
 
 def to_uint8(image: Tensor) -> np.ndarray:
@@ -146,17 +157,19 @@ def write_image(path: PathLike, image: Tensor | np.ndarray, bits: int | None = N
         >>> sa.io.read_image("grey.png").shape
         torch.Size([3, 4, 6])
     """
-    samples = _as_samples(path, image, bits)
-    form = Form(samples.shape[2], samples.dtype)
+    write_samples(path, _as_samples(path, image, bits), Colours())
+
+
+def write_samples(path: PathLike, samples: np.ndarray, colours: Colours) -> None:
+    """Save `[H, W, 1 or 3]` samples unchanged."""
     suffix = Path(path).suffix.lower()
-    if suffix in _ROW_WRITERS:
-        with writing_rows(path, samples.shape[0], samples.shape[1], form) as write:
-            write(samples)
-    elif samples.dtype != np.uint8:
+    if suffix not in _WRITERS and samples.dtype != np.uint8:
         raise ValueError(f"{path} must end in .png or .tif to hold more than 8 bits")
-    else:
-        with atomic_write(path) as temporary:
-            Image.fromarray(samples if form.channels == 3 else samples[..., 0]).save(temporary)
+    with atomic_write(path) as temporary:
+        if suffix in _WRITERS:
+            _WRITERS[suffix](temporary, np.ascontiguousarray(samples), colours)
+        else:
+            Image.fromarray(samples if samples.shape[2] == 3 else samples[..., 0]).save(temporary)
 
 
 def _as_samples(path: PathLike, image: Tensor | np.ndarray, bits: int | None) -> np.ndarray:
@@ -182,19 +195,3 @@ def as_tensor(values: Tensor | np.ndarray) -> Tensor:
         return values
     values = np.asarray(values)
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-
-
-_ROW_WRITERS = {".png": png.row_writer, ".tif": tiff.row_writer, ".tiff": tiff.row_writer}
-
-
-@contextmanager
-def writing_rows(
-    path: PathLike, height: int, width: int, form: Form
-) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that appends `[rows, W, C]` samples to a PNG or TIFF.
-
-    An upscaled view can be larger than memory. The file appears once the block ends well.
-    """
-    writer = _ROW_WRITERS[Path(path).suffix.lower()]
-    with atomic_write(path) as temporary, writer(temporary, height, width, form) as write:
-        yield write

@@ -70,6 +70,7 @@ class Picture:
     colours: Colours = field(default_factory=Colours)
     compression: Compression | None = None
     in_file: bool = True
+    is_half: bool = False
 
     def upright(self, orientation: int) -> "Picture":
         if orientation not in _TURNS:
@@ -79,9 +80,10 @@ class Picture:
         compression = self.compression and self.compression.turned(swap, flips, samples.shape)
         return replace(self, samples=samples, compression=compression)
 
-    def columns(self, start: int, stop: int) -> "Picture":
-        compression = self.compression and self.compression.cropped(0, start)
-        return replace(self, samples=self.samples[:, start:stop], compression=compression)
+    def halves(self, middle: int) -> tuple["Picture", "Picture"]:
+        left = replace(self, samples=self.samples[:, :middle], is_half=True)
+        compression = self.compression and self.compression.cropped(0, middle)
+        return left, replace(left, samples=self.samples[:, middle:], compression=compression)
 
 
 class Frame(NamedTuple):
@@ -119,18 +121,19 @@ class Form:
         return image.cpu().numpy().astype(self.dtype, order="C", copy=False)
 
 
-def forms_of(pictures: Sequence[Picture], names: Sequence[str], bits: int | None) -> list[Form]:
-    """Each picture's form. Views that declare no depth get one between them, to stay comparable."""
+def forms_of(
+    pictures: Sequence[Picture], names: Sequence[str], bits: int | None, peak: int = 0
+) -> list[Form]:
+    """How each picture is stored.
+
+    Pictures that declare no bit depth share the smallest one that holds their values and `peak`.
+    """
     ranges = [(each.samples.min().item(), each.samples.max().item()) for each in pictures]
+    dtypes = [each.samples.dtype.newbyteorder("=") for each in pictures]
     forms = []
-    for picture, name, (low, high) in zip(pictures, names, ranges, strict=True):
-        dtype = picture.samples.dtype.newbyteorder("=")
-        peak = max(
-            top
-            for other, (_, top) in zip(pictures, ranges, strict=True)
-            if other.samples.dtype.newbyteorder("=") == dtype
-        )
-        white = choose_white(dtype, peak, bits, picture.white)
+    for picture, name, dtype, (low, high) in zip(pictures, names, dtypes, ranges, strict=True):
+        highs = (top for other, (_, top) in zip(dtypes, ranges, strict=True) if other == dtype)
+        white = choose_white(dtype, max(peak, *highs), bits, picture.white)
         _check_range(name, picture, low, high, white)
         forms.append(Form(picture.samples.shape[2], dtype, white, picture.colours))
     return forms

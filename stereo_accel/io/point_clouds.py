@@ -1,10 +1,11 @@
-"""Writes a depth map as coloured points."""
+"""Writes a depth map as a 16-bit PNG, or as coloured points."""
 
 import numpy as np
 from torch import Tensor
 
 from stereo_accel.io.calibration import Calibration
 from stereo_accel.io.files import PathLike, atomic_write
+from stereo_accel.io.images import as_tensor, write_image
 
 _VERTEX = np.dtype([("place", "<f4", 3), ("colour", "u1", 3)])
 _HEADER = """ply
@@ -19,6 +20,29 @@ property uchar blue
 end_header
 """
 _ROWS_AT_ONCE = 128
+
+
+def write_depth_png(path: PathLike, depth: Tensor | np.ndarray, scale: float = 1000) -> None:
+    """Save `depth * scale` as 16-bit integers, with 0 where it is unknown or too large to store.
+
+    Args:
+        path: The file. A map that is mostly too large or too small for it is refused.
+        depth: `[H, W]`, with NaN where it is unknown.
+        scale: 1000 turns metres into the millimetres that RGB-D tools read. KITTI uses 256.
+
+    Example:
+        >>> sa.io.write_depth_png("depth.png", torch.tensor([[1.5, torch.nan]]))
+        >>> sa.io.read_disparity("depth.png", scale=1).tolist()
+        [[1500.0, nan]]
+    """
+    values = (as_tensor(depth).detach().float().cpu() * scale).round()
+    fits = (values >= 1) & (values <= 65535)
+    if not scale > 0 or fits.sum() < values.isfinite().sum() / 2:
+        raise ValueError(
+            f"{path} cannot hold most of these depths, since times {scale:g} they are outside 1 to "
+            "65535: give another scale, or use .pfm"
+        )
+    write_image(path, values.masked_fill(~fits, 0).numpy().astype(np.uint16))
 
 
 def write_point_cloud(
@@ -37,10 +61,8 @@ def write_point_cloud(
         The number of points.
 
     Example:
-        >>> import tempfile
         >>> depth, image = torch.tensor([[2.0, torch.nan]]), torch.rand(3, 1, 2)
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     sa.io.write_point_cloud(f"{folder}/a.ply", depth, image, sa.io.Calibration(9, 0.1))
+        >>> sa.io.write_point_cloud("a.ply", depth, image, sa.io.Calibration(9, 0.1))
         1
     """
     if isinstance(depth, Tensor):

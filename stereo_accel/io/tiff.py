@@ -1,15 +1,14 @@
 """TIFF as cameras, microscopes and mapping programs write it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from PIL import Image
 
-from stereo_accel.io.pictures import Colours, Form, Frame, Picture, UnsupportedError
+from stereo_accel.io.pictures import Colours, Frame, Picture, UnsupportedError
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_BANDS = 4
@@ -94,8 +93,6 @@ def _colour_order(tiff: Any) -> list[int]:
 
 
 def _interpret(page: Any, samples: np.ndarray) -> Picture:
-    from PIL import Image
-
     colours, kind = Colours(page.iccprofile), getattr(page.photometric, "name", page.photometric)
     samples = samples.view(np.uint8) if samples.dtype == bool else samples
     full = 1 if samples.dtype.kind == "f" else 2**page.bitspersample - 1
@@ -132,22 +129,8 @@ def _declared_white(page: Any, samples: np.ndarray) -> int | None:
     return stated if is_depth and samples.max() <= stated else None
 
 
-@contextmanager
-def row_writer(
-    path: Path, height: int, width: int, form: Form
-) -> Iterator[Callable[[np.ndarray], Any]]:
-    """Yield a function that appends `[rows, W, C]` samples to a new, uncompressed TIFF."""
+def write(path: Path, samples: np.ndarray, colours: Colours) -> None:
     import tifffile
 
-    start, _ = tifffile.imwrite(  # type: ignore[misc]
-        path,
-        shape=(height, width, 3) if form.channels == 3 else (height, width),
-        dtype=form.dtype,
-        photometric="rgb" if form.channels == 3 else "minisblack",
-        iccprofile=form.colours.profile,
-        metadata=None,
-        returnoffset=True,
-    )
-    with path.open("rb+") as file:
-        file.seek(start)
-        yield lambda samples: file.write(samples.tobytes())
+    samples, kind = (samples, "rgb") if samples.shape[2] == 3 else (samples[..., 0], "minisblack")
+    tifffile.imwrite(path, samples, photometric=kind, iccprofile=colours.profile, metadata=None)

@@ -35,15 +35,17 @@ def budget(monkeypatch):
     return lambda size: monkeypatch.setattr(bands, "memory_budget", lambda *_: size)
 
 
-@given(st.integers(1, 999), st.integers(1, 300), st.integers(0, 70), st.sampled_from([1, 8, 32]))
-def test_bands_cover_each_row_once(length, most, overlap, multiple):
-    rows, written = list(range(length)), []
-    for band in bands.split(length, most, overlap, multiple):
-        assert rows[band.read][band.keep] == rows[band.write] != []
-        assert band.read.start % multiple == 0 and len(rows[band.read]) <= max(most, 3 * multiple)
-        assert band.write.start == 0 or band.keep.start >= min(overlap, most // 3 - multiple, 1)
-        written += rows[band.write]
-    assert written == rows
+@given(st.integers(1, 999), st.integers(0, 300), st.integers(1, 70), st.sampled_from([1, 8, 32]))
+def test_spans_cover_each_row_once(length, spare, overlap, multiple):
+    rows, written, most = list(range(length)), [], 3 * (overlap + -overlap % multiple) + spare
+    for padding in 0, -length % multiple:
+        for read, keep, write in bands.split(length, most, overlap, multiple, padding):
+            assert rows[read][keep] == rows[write] != [] and len(rows[read]) <= most
+            assert read.start == 0 or (
+                (read.start + padding) % multiple == 0 < overlap <= keep.start
+            )
+            written += rows[write]
+    assert written == 2 * rows
 
 
 @pytest.mark.parametrize("size", ["T", "L"])
@@ -53,9 +55,12 @@ def test_the_largest_pairs_are_planned_within_the_budget(size, shape):
     for model in sa.models.NAFSSR(width=width, blocks=1), sa.models.MarsSQE(size.replace("T", "S")):
         kind = Upscaler if isinstance(model, sa.models.NAFSSR) else Enhancer
         footprint = kind(model, device="cpu")._footprint()
-        pixels = bands.memory_budget(torch.device("cpu"), 768 << 20) / footprint.bytes_per_pixel
-        cuts = bands.plan(*shape, pixels, footprint)
-        assert np.prod([max(b.read.stop - b.read.start for b in each) for each in cuts]) <= pixels
+        budget = bands.memory_budget(torch.device("cpu"), 768 << 20)
+        views = torch.empty(1, 1, *shape, device="meta")
+        largest = max(
+            tile.read(views).numel() for tile in bands.tiles(views.shape, footprint, budget)
+        )
+        assert largest * footprint.bytes_per_pixel <= budget
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 20, 30), (3, 250, 30), (1, 3, 130, 1000)])
@@ -83,6 +88,18 @@ def test_bands_score_as_the_whole_does(here, scene, budget, task):
     budget(1)
     runner.write(pair, ["l.png", "r.png"])
     assert abs(gain(whole, np.array(Image.open("l.png")), truth[0])) < 0.02
+
+
+def test_a_module_may_need_padding_and_return_a_dict():
+    class Blocky(nn.Module):
+        def forward(self, left, right):
+            left = nn.functional.pixel_shuffle(nn.functional.pixel_unshuffle(left, 16), 16)
+            double = [nn.functional.interpolate(view, scale_factor=2) for view in (left, right)]
+            return {"right": double[1], "left": double[0]}
+
+    pair = torch.rand(2, 3, 21, 35)
+    found = torch.stack(sa.upscale(*pair, weights=Blocky()))
+    assert torch.equal(found, nn.functional.interpolate(pair, scale_factor=2))
 
 
 def test_running_out_of_memory_makes_the_bands_smaller():

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,9 +51,34 @@ def test_one_folder_holds_both_eyes_or_a_pair_in_each_file(cli, here, weights, v
     assert halves == {"left/1.png": eyes["left/NLB_1.png"], "right/1.png": eyes["right/NRB_1.png"]}
 
 
-def test_an_ordinary_photograph_is_not_cut_in_two(cli, scene):
-    sa.io.write_image("photo.png", scene.left[..., :740])
-    assert "photo.png does not hold two views" in cli("enhance photo.png -o out", status=1).err
+@pytest.mark.parametrize("task", ["enhance", "upscale", "disparity"])
+def test_an_ordinary_photograph_is_not_cut_in_two(cli, scene, task):
+    sa.io.write_image("photo.png", scene.left[:, :200, :300])
+    assert "photo.png does not hold two views" in cli(f"{task} photo.png -o out", status=1).err
+
+
+def test_a_folder_of_deep_frames_has_one_scale(cli, weights, views):
+    for side, view in zip("lr", views, strict=True):
+        sa.io.write_image(f"{side}/0.png", view / 5, bits=12)
+        sa.io.write_image(f"{side}/1.png", view, bits=12)
+    cli("upscale l r -o inferred --weights", weights["upscale"])
+    cli("upscale l r -o given --bits 12 --weights", weights["upscale"])
+    assert contents(Path("inferred")) == contents(Path("given"))
+
+
+@pytest.mark.parametrize("command", ["disparity", "depth --focal 100 --baseline 1"])
+def test_the_previews_of_a_run_share_their_colours(cli, scene, command):
+    for frame in 0, 1:
+        left, right = (
+            scene.left[:, 300:364, 100:196].clone(),
+            scene.left[:, 300:364, 106:202].clone(),
+        )
+        if frame:
+            left[:, :24, 50:90] = right[:, :24, 30:70] = scene.left[:, 200:224, 400:440]
+        sa.io.write_image(f"l/{frame}.png", left), sa.io.write_image(f"r/{frame}.png", right)
+    cli(f"{command} l r -o out --max-disparity 32")
+    first, second = (sa.io.read_image(f"out/previews/{n}.pfm.preview.png")[:, 44:] for n in (0, 1))
+    assert (first - second).abs().mean() < 0.03 and first.mean() > 0.2
 
 
 def test_enhance_says_what_it_left_alone(cli):

@@ -1,4 +1,6 @@
 import math
+import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import stereo_accel as sa
-from stereo_accel.inference import CalibrationWarning
+from stereo_accel.inference import CalibrationWarning, Matcher
+from stereo_accel.inference.triangulation import calibration_for
 from stereo_accel.io import Calibration, read_calibration
 
 MIDDLEBURY = """cam0=[200 0 60; 0 200 30; 0 0 1]
@@ -25,6 +28,19 @@ KITTI = "".join(f"P{n}: {row}\n" for n, row in enumerate(PROJECTIONS))
 KITTI_RAW = "calib_time: 09-Jan-2012 13:57:47\n" + "".join(
     f"S_rect_0{n}: 1.28e+02 6.4e+01\nP_rect_0{n}: {row}\n" for n, row in enumerate(PROJECTIONS)
 )
+ZED = "[LEFT_CAM_HD]\nfx=500\nk1=-0.15\np1=0.0001\np2=0.00002\n[STEREO]\nBaseline=60\n"
+KALIBR = "cam0:\n  intrinsics: [500, 500, 131, 45]\n  distortion_model: radtan\n"
+
+
+def projection(position, centre=60):
+    return np.array([[200, 0, centre, -200 * position], [0, 210, 30, 0], [0, 0, 1, 0.0]])
+
+
+def ros(position, centre=60):
+    return (
+        "image_width: 128\nimage_height: 64\ndistortion_model: plumb_bob\nprojection_matrix:\n"
+        f"  rows: 3\n  cols: 4\n  data: {projection(position, centre).ravel().tolist()}\n"
+    )
 
 
 class Twelve(nn.Module):
@@ -74,6 +90,49 @@ def test_kittis_files(written, text, size):
         assert read_calibration(written(text), grey=grey) == expected
 
 
+@pytest.mark.parametrize("name", ["rig.yml", "rig.xml", "rig.json"])
+def test_opencvs_files(here, name):
+    cv2 = pytest.importorskip("cv2")
+
+    def read(**matrices):
+        file = cv2.FileStorage(name, cv2.FILE_STORAGE_WRITE)
+        for key, matrix in matrices.items():
+            file.write(key, matrix)
+        file.release()
+        return read_calibration(name)
+
+    camera, lens = projection(0)[:, :3].copy(), np.array([[-0.1, 0, 0, 0, 0]])
+    pose = {"R": np.eye(3), "T": np.array([[-0.5], [0], [0]])}
+    raw = camera, lens, camera + np.diag([8], 2), lens, (128, 64), *pose.values()
+    first, second, q = cv2.stereoRectify(*raw, flags=0)[2:5]
+    offset = second[0, 2] - first[0, 2]
+    assert abs(offset) > 1
+    for rig in read(P1=first, P2=second, **pose), read(Q=q):
+        found = rig.focal, rig.baseline, rig.offset, *rig.centre
+        assert found == pytest.approx((first[0, 0], 0.5, offset, *first[:2, 2]))
+    assert read(Q=q, imageSize=np.array([128.0, 64])).size == (128, 64)
+    with pytest.raises(ValueError, match=r"not rectified.*stereoRectify"):
+        read(M1=camera, D1=lens, M2=camera, D2=lens, **pose)
+
+
+def test_ros_files_are_read_alone_or_with_their_partner(here, written):
+    expected = Calibration(200, 0.5, 0, (60, 30), (128, 64), 210)
+    echoed = f"height: 64\nwidth: 128\ndistortion_model: x\nP: {projection(0.5).ravel().tolist()}\n"
+    assert read_calibration(written(echoed + "roi:\n  width: 0\n---\n" + echoed)) == expected
+    (here / "right.yaml").write_text(ros(0.5))
+    assert read_calibration("right.yaml") == expected
+    (here / "left.yaml").write_text(ros(0, centre=52))
+    for name in "left.yaml", "right.yaml":
+        assert read_calibration(name) == replace(expected, offset=8, centre=(52, 30))
+
+
+@pytest.mark.parametrize(
+    "text", ["200 0 60 0 210 30 0 0 1 \n0.5\n", "2e2,0,60\r\n0,210,30\r\n0,0,1\r\n.5"]
+)
+def test_a_camera_matrix_and_a_baseline(written, text):
+    assert read_calibration(written(text)) == Calibration(200, 0.5, 0, (60, 30), None, 210)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -82,8 +141,15 @@ def test_kittis_files(written, text, size):
         (MIDDLEBURY.replace("baseline=250\n", ""), "it has no baseline"),
         (MIDDLEBURY + "doffs=9", "doffs is given again on line 8"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "it is not text"),
-        (KITTI[:-8], "p3 on line 4 must be 12 numbers"),
-        ("R: 1 0 0", "neither Middlebury's cam0 nor KITTI's"),
+        (KITTI[:-8], "P3 on line 4 must be 12 numbers"),
+        ("colour: red", "neither Middlebury's cam0 nor KITTI's"),
+        ("200 0 60 0 210 30 0 0 1", "camera matrix and baseline must be 10 numbers"),
+        ("200 0 0 0 210 0 60 30 1 0.5", "must be fx 0 cx"),
+        ("%YAML:1.0\nP1: [1, 2", "flow sequence"),
+        ("<opencv_storage><P1>", "no element found"),
+        (ros(0), "one camera's, with no baseline"),
+        (ZED, "a ZED camera's .* not rectified.* focal and baseline"),
+        (KALIBR, "a Kalibr calibration.* not rectified"),
         ("#" * (2**20 + 1), "too large"),
     ],
     ids=lambda value: "" if len(value) > 60 else None,
@@ -117,6 +183,22 @@ def test_a_calibration_for_another_size_is_scaled_or_refused(pair):
         sa.depth(*pair, calibration=Calibration(400, 1, size=(256, 200)), weights=Twelve())
     with pytest.warns(CalibrationWarning, match="centre at column 600"):
         sa.depth(*pair, calibration=Calibration(400, 1, centre=(600, 30)), weights=Twelve())
+
+
+@pytest.mark.parametrize(
+    ("centre", "fits", "resized"),
+    [((609.6, 172.9), (1242, 375), (1280, 384)), ((326, 232), (640, 480), (560, 420))],
+)
+def test_a_calibration_with_no_size_is_questioned_until_that_is_given(centre, fits, resized):
+    def fitted(size, calibrated=None):
+        pair = Matcher(Twelve()).open(*torch.zeros(2, size[1], size[0]))
+        return calibration_for(pair, Calibration(700, 1, centre=centre), calibrated).focal
+
+    with pytest.warns(CalibrationWarning, match="if the views were resized"):
+        fitted(resized)
+    with warnings.catch_warnings(action="error"):
+        assert fitted(fits) == 700
+        assert fitted(resized, fits) == pytest.approx(700 * resized[0] / fits[0])
 
 
 @pytest.mark.parametrize(
@@ -168,5 +250,16 @@ def test_the_command(cli, here, pair, written):
     cli(f"depth {views} -o b.ply --focal 200 --baseline 0.5")
     assert "already exists" in cli(f"depth {views} -o a.pfm --focal 1 --baseline 1", status=1).err
     assert "needs both" in cli(f"depth {views} -o c.pfm", status=1).err
-    assert "256" in cli(f"depth {views} -o d.png --focal 200 --baseline 500", status=1).err
+    assert "256" in cli(f"depth {views} -o d.png --focal 2000 --baseline 5", status=1).err
     assert set(here.iterdir()) - before == {here / "b.ply"}
+
+
+@pytest.mark.parametrize("how", ["--baseline 60", "--baseline 0.06 --png-scale 1000"])
+def test_depth_in_millimetres_around_a_given_centre(cli, here, pair, how):
+    sa.io.write_image("l.png", pair[0]), sa.io.write_image("r.png", pair[1])
+    cli(f"depth l.png r.png -o d.png --max-disparity 16 --focal 500 --centre 62 30 {how}")
+    stored = sa.io.read_disparity("d.png", scale=1)
+    assert stored.nanmedian() == pytest.approx(2500, rel=0.02)
+    x, y, z = read_ply(here / "d.ply")["place"].T
+    pixels = np.stack([500 * y / z + 30, 500 * x / z + 62], 1)
+    np.testing.assert_allclose(pixels, stored.isfinite().nonzero(), atol=1e-3)

@@ -4,18 +4,20 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import stereo_accel as sa
 from stereo_accel.inference import (
     AlignmentWarning,
     Matcher,
+    MosaicWarning,
     RangeWarning,
     SwapWarning,
     bands,
-    tiles,
 )
-from stereo_accel.inference.confidence import behind_skyline, confidence_of
+from stereo_accel.inference.confidence import Confidence
+from stereo_accel.inference.preprocessing import is_mosaic, without_borders
 
 ROWS = slice(200, 264)
 
@@ -29,6 +31,20 @@ def shifted(scene, disparity, rows=0):
     """A flat scene at one disparity, whose right view may be some rows off."""
     right = scene.left[:, 200 + rows : 264 + rows, 300 + disparity : 428 + disparity]
     return scene.left[:, ROWS, 300:428], (right + 0.003 * torch.randn_like(right)).clamp(0, 1)
+
+
+def texture(height, width):
+    noise = torch.rand(1, height + 2, width + 2, generator=torch.Generator().manual_seed(0))
+    return (3 * F.avg_pool2d(noise, 3, 1) - 1).clamp(0.1, 0.9).expand(3, -1, -1)
+
+
+def photographed(*views):
+    return [(view + 0.004 * torch.randn(view.shape[1:])).clamp(0, 1) for view in views]
+
+
+def trusted_pixels(left, right, disparity, range_length=64):
+    found = torch.stack([disparity, torch.ones_like(disparity)])
+    return Confidence()(left, right, found, range_length)[0] >= 0.5
 
 
 def error(found, truth):
@@ -81,7 +97,7 @@ def test_each_pair_of_a_batch_is_lined_up_by_itself(scene, bundled):
 
 
 @pytest.mark.parametrize("noise", [0, 0.01])
-def test_sky_is_not_trusted_nor_nearer_than_its_horizon(scene, bundled, noise):
+def test_sky_is_not_trusted(scene, bundled, noise):
     sky = torch.linspace(0.7, 0.8, 128).expand(3, 48, -1)
     left, right = (
         torch.cat([sky + noise * torch.randn_like(sky), view], 1) for view in shifted(scene, 6)
@@ -91,7 +107,66 @@ def test_sky_is_not_trusted_nor_nearer_than_its_horizon(scene, bundled, noise):
     )
     assert torch.equal(mask, confidence >= 0.5) and 0 <= confidence.min() < confidence.max() <= 1
     assert not mask[:42].any() and mask[54:, 8:].float().mean() > 0.9
-    assert found.isfinite().all() and found[:42].max() < 7.5
+    assert found.isfinite().all()
+
+
+def test_a_blank_sign_at_the_top_keeps_its_disparity(bundled):
+    wall = texture(96, 230)
+    left, right = wall[..., :224].clone(), wall[..., 6:].clone()
+    left[:, :40, 90:180] = right[:, :40, 60:150] = 0.88
+    found = sa.disparity(*photographed(left, right), weights=bundled)
+    assert found[:36, 96:174].median() == pytest.approx(30, abs=3)
+
+
+@pytest.mark.parametrize("period", [4, 21, 48, 100])
+@pytest.mark.parametrize("bars", [False, True])
+def test_repeating_texture_is_not_trusted_unless_the_range_holds_one_period(period, bars):
+    tile = (torch.arange(period) < 2).expand(3, 40, -1) * 0.5 + 0.2 if bars else texture(40, period)
+    wall = tile.repeat(1, 1, 400 // period + 1)
+    left, right = (view[None] for view in photographed(wall[..., :300], wall[..., 3:303]))
+    disparity = torch.full((1, 40, 300), 3.0)
+    assert trusted_pixels(left, right, disparity, 128).float().mean() < 0.02
+    if period > 32 and not bars:
+        assert trusted_pixels(left, right, disparity, 32).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("curved", [False, True])
+def test_black_borders_are_not_trusted_and_do_no_harm_inside(scene, bundled, curved):
+    left, right = shifted(scene, 12)
+    y, x = torch.meshgrid(torch.linspace(-1, 1, 64), torch.linspace(-1, 1, 128), indexing="ij")
+    border = (y.abs() > 0.8 + 0.15 * curved * x**2) | (x.abs() > 0.85)
+    found, mask = sa.disparity(left * ~border, right * ~border, weights=bundled, return_mask=True)
+    inside = ~border & ~border.roll(12, 1)
+    assert not mask[border].any() and mask[inside].float().mean() > 0.7
+    assert error(found[inside], 12) < 0.25
+
+
+def test_an_object_on_a_black_ground_keeps_its_outline(scene):
+    view = F.pad(scene.left[None, :, ROWS, 300:364], (40,) * 4)
+    filled, border = without_borders(view)
+    assert (
+        torch.equal(filled, view) and border[0, :40].all() and not border[0, 44:100, 44:100].any()
+    )
+
+
+@pytest.mark.parametrize("disparity", [8, 9])
+def test_a_bayer_mosaic_is_named_and_matched_at_any_disparity(scene, bundled, disparity):
+    def mosaic(view):
+        colour = (0.6 + 0.25 * view) * torch.tensor([1, 0.84, 0.62])[:, None, None]
+        raw = colour[1].clone()
+        raw[::2, 1::2], raw[1::2, ::2] = colour[0, ::2, 1::2], colour[2, 1::2, ::2]
+        return raw
+
+    with pytest.warns(MosaicWarning, match="Bayer"):
+        found = Matcher(max_disparity=32).estimate(*map(mosaic, shifted(scene, disparity)))
+    assert abs(found.disparity.median() - disparity) < 0.3
+    assert found.mask[:, 16:].float().mean() > 0.7
+
+
+def test_grey_pictures_are_not_taken_for_mosaics(scene):
+    lines = (torch.arange(99) % 9 == 0).float().expand(64, -1)
+    for grey in scene.left[1], torch.rand(33, 35), lines, lines.T, torch.zeros(32, 32):
+        assert not is_mosaic(grey.expand(1, 3, -1, -1))
 
 
 def test_what_one_camera_cannot_see_is_not_trusted_even_if_the_map_is_right():
@@ -102,11 +177,10 @@ def test_what_one_camera_cannot_see_is_not_trusted_even_if_the_map_is_right():
         torch.full((1, 40, 100), 4.0),
     )
     left[..., 50:80], right[..., 30:60], truth[..., 50:80] = box, box, 20
-    trusted = (confidence_of(left, right, truth, torch.ones_like(truth)) >= 0.5)[0]
+    trusted = trusted_pixels(left, right, truth)
     assert not trusted[:, :4].any() and not trusted[:, 34:50].any()
     assert trusted[:, 8:30].all() and trusted[:, 54:].all()
-    assert torch.equal(behind_skyline(truth, trusted[None].float()), truth)
-    assert (confidence_of(left, right, truth + 3, torch.ones_like(truth)) < 0.5).all()
+    assert not trusted_pixels(left, right, truth + 3).any()
 
 
 class Flat(nn.Module):
@@ -124,6 +198,37 @@ def test_any_module_will_do(scene, disparity):
     found, mask = sa.disparity(*arrays, weights=Flat(), return_mask=True)
     assert (found.dtype, mask.dtype, found.shape) == (np.float32, bool, (64, 128))
     assert (found == disparity).all() and 0.8 < mask.mean() < 0.92
+
+
+class Strided(nn.Module):
+    """Like most published networks, it works only on sizes that `multiple` divides."""
+
+    def __init__(self, multiple, wrap):
+        super().__init__()
+        self.multiple, self.wrap, self.sizes = multiple, wrap, []
+
+    def forward(self, left, right):
+        self.sizes.append(tuple(left.shape[2:]))
+        coarse = F.avg_pool2d(right[:, :1], self.multiple)
+        return self.wrap(left[:, :1] + 0 * F.interpolate(coarse, scale_factor=self.multiple))
+
+
+@pytest.mark.parametrize(
+    ("multiple", "size", "wrap"),
+    [
+        (1, (75, 130), lambda found: found),
+        (16, (80, 144), lambda found: [found[..., ::2, ::2], found]),
+        (32, (96, 160), lambda found: (found[:, 0], found[..., ::4, ::4])),
+        (48, (96, 144), lambda found: {"disp_pred": found, "confidence": 1 - found}),
+        (64, (128, 192), lambda found: {"disp_preds": [found + 1, found]}),
+    ],
+)
+def test_a_module_gets_the_padding_that_it_needs(multiple, size, wrap):
+    model, (left, right) = Strided(multiple, wrap), torch.rand(2, 1, 3, 75, 130)
+    matcher = Matcher(model)
+    assert torch.equal(matcher.match(left, right, None), left[:, 0]) and model.sizes[-1] == size
+    model.sizes.clear()
+    assert torch.equal(matcher(left, right), left[:, 0]) and model.sizes == [size]
 
 
 class Careless(nn.Module):
@@ -188,8 +293,8 @@ def test_a_sharp_peak_reads_as_in_the_models_own_forward(scene, bundled, align_c
     model.load_state_dict(bundled.state_dict())
     left, right = (view[None, :, 200:250, 300:450] for view in (scene.left, scene.right))
     with torch.no_grad():
-        expected = model(left, right, range(24, 88))
-    gap = (Matcher(model).match(left, right, range(32, 80)) - expected).abs().median()
+        expected = model(left, right, range(16, 80))
+    gap = (Matcher(model).match(left, right, range(16, 80)) - expected).abs().median()
     # With aligned corners, `forward` samples a sharp peak on another grid.
     assert gap < (0.15 if align_corners else 0.04)
 
@@ -202,14 +307,6 @@ def test_tiles_give_the_whole_pairs_result(scene, bundled, monkeypatch, rows, co
     monkeypatch.setattr(bundled, "costs", lambda *given: calls.append(given) or costs(*given))
     monkeypatch.setattr(bands, "memory_budget", lambda *_: 1 << 20)
     assert error(Matcher(bundled).match(*pair, levels), whole) < 0.02 and len(calls) > 1
-
-
-def test_a_pooling_pyramid_sees_the_whole_view_of_a_tiled_pair(scene):
-    model, view = sa.models.SLEDNet(feature_blocks=(0, 1, 1, 0)).eval(), scene.left[None, :, :40]
-    with torch.no_grad():
-        expected = model.feature_extraction(model.prepare(view))
-        found = tiles._features(model, view, view.device, budget=0)
-    torch.testing.assert_close(found, expected)
 
 
 def test_the_command_writes_a_mask_and_says_what_it_did(cli, here, scene, bundled):

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stereo_accel.inference.exposure import stretched
-from stereo_accel.inference.survey import Look, survey, views_match
+from stereo_accel.inference.preprocessing import stretched
+from stereo_accel.inference.survey import CoarseSearch, halves_match, survey
 
 CROP = ..., slice(180, 308), slice(200, 584)
 
 
 def surveyed(left, right, align=True):
-    return survey(left[None], right[None], ("a.png", "b.png"), Look(), align)
+    return survey(left[None], right[None], ("a.png", "b.png"), CoarseSearch(), align)
 
 
 def with_rows_moved(view, offset, tilt, stretch):
@@ -95,10 +95,27 @@ def test_dim_views_are_stretched_and_noise_is_not(scene):
     assert stretched(*noise)[0] is noise[0]
 
 
-def test_the_check_can_be_asked_for_or_left_out(scene):
-    left, right = scene.left[CROP], scene.right[CROP]
-    assert views_match(left[None], right[None]) and not views_match(left[None], right[None].flip(2))
-    assert surveyed(left, right.flip(1), align=False).offsets is None
+def test_the_check_can_be_left_out(scene):
+    assert surveyed(scene.left[CROP], scene.right[CROP].flip(1), align=False).offsets is None
+
+
+@pytest.mark.parametrize("blur", [1, 25])
+def test_only_halves_that_match_are_a_pair(scene, blur):
+    left, right = (F.avg_pool2d(view[None, :, :300], blur, 1) for view in (scene.left, scene.right))
+    assert halves_match(left[..., :300], right[..., :300])
+    assert not halves_match(left[..., :300], left[..., 300:600])
+    assert not halves_match(left[..., :64, :64], left[..., :64, 64:128])
+
+
+def test_halves_may_be_out_of_line_but_not_blank(scene):
+    assert halves_match(scene.left[None, :, 180:308], scene.right[None, :, 187:315])
+    assert not halves_match(*torch.full((2, 1, 3, 64, 64), 0.5))
+
+
+def test_the_range_is_guarded_only_at_an_end_that_the_pair_comes_close_to(scene):
+    extent = surveyed(scene.left[CROP], scene.left[:, 180:308, 220:604]).extent
+    assert extent.guarded(range(64)) == range(64)
+    assert extent.guarded(range(18, 64)) == range(10, 64) and extent.guarded(range(22)) == range(30)
 
 
 def test_small_plain_and_repeating_pairs_are_not_refused():

@@ -1,0 +1,85 @@
+"""Calls a user's own model, which may need padded views and may return a list or a dict."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from stereo_accel.inference.bands import is_out_of_memory
+from stereo_accel.models.outputs import disparity_maps
+
+# Most networks halve their input four to six times. Some first divide it by three.
+_MULTIPLES = 1, 16, 32, 64, 48, 128, 192
+# For each model and size of view, the padding that worked.
+_PADDINGS: WeakKeyDictionary[nn.Module, dict[tuple[int, int], tuple[int, int]]]
+_PADDINGS = WeakKeyDictionary()
+
+
+def disparity_of(model: nn.Module, left: Tensor, right: Tensor) -> Tensor:
+    """The model's final `[B, H, W]` map, in float32."""
+
+    def final_map(output: Any, view: Tensor) -> Tensor:
+        maps, wanted = disparity_maps(output), [len(view), *view.shape[2:]]
+        if full_size := [each for each in maps if list(each.shape) == wanted]:
+            return full_size[-1]
+        raise ValueError(
+            f"disparity needs a model whose call on two views of {list(view.shape)} gives a map of "
+            f"{wanted}, and the given model gave {list(maps[-1].shape)}"
+        )
+
+    return _call_padded(model, left, right, final_map)
+
+
+def views_of(model: nn.Module, left: Tensor, right: Tensor, scale: int | None) -> Tensor:
+    """The model's two views, `[2, B, 3, scale * H, scale * W]`. None accepts any whole scale."""
+
+    def both_views(output: Any, view: Tensor) -> Tensor:
+        if isinstance(output, Mapping) and {"left", "right"} <= output.keys():
+            output = output["left"], output["right"]
+        views = output if isinstance(output, tuple | list) else [output]
+        found = [list(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in views]
+        widths = [each[-1] for each in found if each and isinstance(each, list)]
+        factor = scale or max([view.shape[3], *widths]) // view.shape[3]
+        wanted = [len(view), 3, *(factor * side for side in view.shape[2:])]
+        if found != [wanted, wanted]:
+            raise ValueError(
+                f"this needs a model whose call on two views of {list(view.shape)} gives two of "
+                f"{wanted}, as a sequence or under the keys left and right; it gave {found}"
+            )
+        return torch.stack(views)
+
+    return _call_padded(model, left, right, both_views)
+
+
+def _call_padded(
+    model: nn.Module, left: Tensor, right: Tensor, read: Callable[[Any, Tensor], Tensor]
+) -> Tensor:
+    """`read(output, view)`, with the least padding that the model accepts, cropped off again.
+
+    A model does not state which sizes it takes, so the usual multiples are tried in turn.
+    """
+    dtypes = {each.dtype for each in model.parameters() if each.is_floating_point()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else left.dtype
+    size = height, width = left.shape[2], left.shape[3]
+    known, errors = _PADDINGS.setdefault(model, {}), []
+    paddings = dict.fromkeys((-height % multiple, -width % multiple) for multiple in _MULTIPLES)
+    for rows, columns in [known[size]] if size in known else paddings:
+        # Padding always copies, so the model may change its inputs in place.
+        padded = (F.pad(view, (0, columns, 0, rows), "replicate") for view in (left, right))
+        views = [view.to(dtype).contiguous() for view in padded]
+        try:
+            result = read(model(*views), views[0])
+        except (RuntimeError, ValueError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # frees the failed call's activations
+            errors.append(error)
+            continue
+        known[size], scale = (rows, columns), result.shape[-1] // (width + columns)
+        return result[..., : scale * height, : scale * width].float()
+    errors[0].add_note(f"Padding the views to multiples of {_MULTIPLES[1:]} did not help.")
+    raise errors[0]

@@ -1,0 +1,92 @@
+"""Removes from a pair what would mislead matching: a Bayer mosaic, black borders, low contrast."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The share of fine detail that alternates steadily from column to column. In photographs it is
+# a few percent.
+_MOSAIC_SHARE = 0.15
+# Black, as a share of the mean brightness, and how far resampling darkens the pixels beside it.
+_BLACK, _FRINGE = 1 / 64, 2
+# A view with less picture than this is an object on a black ground, whose outline helps matching.
+_LEAST_PICTURE = 0.4
+_SAMPLED_ROWS, _SAMPLED_COLUMNS, _OUTLIERS, _LEAST_GAIN = 32, 256, 0.002, 2
+# Stretching must not turn noise or banding into texture. These limit the differences between
+# neighbouring pixels afterwards: their lowest quartile, and the smallest that is not zero.
+_QUIET_STEP, _LEAST_STEP = 2 / 255, 4 / 255
+
+
+def is_mosaic(views: Tensor) -> bool:
+    """Whether the middle of `[B, 3, H, W]` views is grey, and patterned like a raw Bayer frame."""
+    top, left = (max(side // 2 - 128, 0) for side in views.shape[2:])
+    middle = views[..., top : top + 256, left : left + 256]
+    if not torch.equal(middle[:, 1:], middle[:, :-1]):
+        return False
+    detail = F.pad(middle[:, 0].diff(2), (1, 1))
+    detail[..., ::2] *= -1
+    # Even and odd rows hold different colours, so they are averaged apart.
+    rows = torch.stack([detail[:, :-1:2], detail[:, 1::2]])
+    steady, whole = F.avg_pool2d(rows, (8, 32)).square(), F.avg_pool2d(rows.square(), (8, 32))
+    return bool((steady / (whole + (1 / 255) ** 2 * middle.amax() ** 2)).mean() > _MOSAIC_SHARE)
+
+
+def luminance_of_mosaic(views: Tensor) -> Tensor:
+    """`(R + 2G + B) / 4` at each pixel, whichever way the Bayer pattern is laid."""
+    padded = F.pad(views[:, :1], (1, 1, 1, 1), "reflect")
+    return F.avg_pool2d(F.avg_pool2d(padded, 2, 1), 2, 1).expand_as(views)
+
+
+def without_borders(views: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The views with their black borders filled in, and a `[B, H, W]` mask of those if any.
+
+    Rectification leaves such borders. Their edges would match each other at a false disparity.
+    """
+    level = _BLACK * views[..., ::8, ::8].mean((1, 2, 3))[:, None]
+    rim = torch.cat([views[..., [0, -1], :].flatten(2), views[..., [0, -1]].flatten(2)], 2)
+    if (rim.amax(1) <= level).float().mean(1).max() < 0.02:
+        return views, None
+    from scipy import ndimage
+
+    black = (views.amax(1) <= level[..., None]).cpu().numpy()
+    borders = np.zeros_like(black)
+    for axis in 1, 2:
+        borders |= np.logical_and.accumulate(black, axis)
+        borders |= np.flip(np.logical_and.accumulate(np.flip(black, axis), axis), axis)
+    borders = ndimage.maximum_filter(borders, 2 * _FRINGE + 1, axes=(1, 2))
+    views = views.clone()
+    for view, border, dark in zip(views, borders, black, strict=True):
+        if 1 - (border | dark).mean() > _LEAST_PICTURE:
+            nearest = ndimage.distance_transform_edt(border, None, False, return_indices=True)
+            rows, columns = torch.from_numpy(nearest[:, border])
+            view[:, torch.from_numpy(border)] = view[:, rows, columns]
+    return views, torch.from_numpy(borders)
+
+
+def stretched(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Two `[B, 3, H, W]` batches, with each pair that uses under half of [0, 1] spread over it.
+
+    The bundled weights learnt from well-exposed photographs. Haze, a sensor's black level or one
+    hot pixel leaves the data in a small part of its range.
+    """
+    down, across = left.shape[2] // _SAMPLED_ROWS + 1, left.shape[3] // _SAMPLED_COLUMNS + 1
+    rows = [view[:, :, ::down].unfold(3, 2, across) for view in (left, right)]
+    maps = [_gain_and_shift(neighbours) for neighbours in torch.cat(rows, 1).cpu().numpy()]
+    if all(gain == 1 for gain, _ in maps):
+        return left, right
+    gains, shifts = left.new_tensor(maps).T[..., None, None, None]
+    return (left * gains).add_(shifts).clamp_(0, 1), (right * gains).add_(shifts).clamp_(0, 1)
+
+
+def _gain_and_shift(neighbours: np.ndarray) -> tuple[float, float]:
+    """`neighbours` is `[..., 2]`: samples, each with the next one along its row."""
+    low, high = np.quantile(neighbours[..., 0], [_OUTLIERS, 1 - _OUTLIERS]).tolist()
+    if not 0 < _LEAST_GAIN * (high - low) <= 1:
+        return 1, 0
+    steps = np.abs(np.diff(neighbours[((neighbours >= low) & (neighbours <= high)).all(-1)]))
+    if not steps.any():
+        return 1, 0
+    quiet, least = np.quantile(steps, 0.25), steps[steps > 0].min()
+    gain = 1 / max(high - low, quiet / _QUIET_STEP, least / _LEAST_STEP)
+    return (float(gain), float(1 - gain * (low + high)) / 2) if gain >= _LEAST_GAIN else (1, 0)

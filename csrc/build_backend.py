@@ -1,8 +1,11 @@
-"""setuptools' build backend, which also asks for NVIDIA's compiler where the machine has none."""
+"""setuptools' build backend, which also asks for NVIDIA's compiler if the machine needs one."""
 
+import ctypes
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,8 @@ from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403
 
 NVIDIA_COMPILER = "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
+OLDEST_CUDA = 12
+TOOLKITS = Path("/usr/local")
 
 
 def find_nvcc() -> str | None:
@@ -22,9 +27,38 @@ def find_nvcc() -> str | None:
 
 
 def _own_nvcc() -> str | None:
+    """The first that can build the extension. One whose code the driver can run comes first."""
     home = os.environ.get("CUDA_HOME")
-    places = (home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc")
-    return next(filter(None, map(shutil.which, filter(None, places))), None)
+    places = [home and f"{home}/bin/nvcc", "nvcc", TOOLKITS / "cuda/bin/nvcc"]
+    places += sorted(TOOLKITS.glob("cuda-*/bin/nvcc"), reverse=True)
+    found = [shutil.which(str(place)) for place in places if place]
+    versions = {nvcc: _version_if_it_works(nvcc) for nvcc in found if nvcc}
+    usable = [nvcc for nvcc, version in versions.items() if version >= OLDEST_CUDA]
+    driver = _driver_version()
+    return min(usable, key=lambda nvcc: 0 < driver < versions[nvcc], default=None)
+
+
+def _version_if_it_works(nvcc: str) -> int:
+    """Its CUDA's major version, or 0. An old nvcc refuses a newer C++ compiler."""
+    try:
+        banner = subprocess.check_output([nvcc, "--version"], text=True)
+        preprocess = [nvcc, "-arch=sm_90", "-x", "cu", "-E", os.devnull]
+        if host_compiler := os.environ.get("CUDAHOSTCXX"):
+            preprocess += ["-ccbin", host_compiler]
+        subprocess.run(preprocess, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return 0
+    return int(release[1]) if (release := re.search(r"release (\d+)", banner)) else 0
+
+
+def _driver_version() -> int:
+    """The newest major version of CUDA that the driver runs, or 0 if there is no driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value // 1000
 
 
 def missing_compiler() -> list[str]:

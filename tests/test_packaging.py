@@ -1,6 +1,7 @@
 """Builds and installs the package from a copy of the checkout."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -100,6 +101,39 @@ def test_a_failed_rebuild_removes_the_old_extension(source, required):
     assert "nvcc was not found" in result.stdout
     assert (result.returncode != 0) == required
     assert not (source / EXTENSION).exists()
+
+
+FAKE_NVCC = """#!/bin/sh
+[ "$1" = --version ] && echo "Cuda compilation tools, release {version}, V{version}.0" && exit
+exit {status}
+"""
+
+
+@pytest.mark.parametrize(
+    ("installed", "driver", "chosen"),
+    [
+        (["11.5"], 13, None),
+        (["12.2 refuses this gcc"], 13, None),
+        (["11.5", "12.4"], 0, "12.4"),
+        (["13.0", "12.4"], 13, "13.0"),
+        (["13.0", "12.4"], 12, "12.4"),
+        (["13.0"], 12, "13.0"),
+    ],
+)
+def test_an_nvcc_that_will_not_do_gives_way(installed, driver, chosen, tmp_path, monkeypatch):
+    """The first is on the path, and all are where NVIDIA installs them."""
+    folders = {each: tmp_path / f"cuda-{each[:4]}" / "bin" for each in installed}
+    for name, folder in folders.items():
+        folder.mkdir(parents=True)
+        (folder / "nvcc").write_text(FAKE_NVCC.format(version=name[:4], status=int(len(name) > 4)))
+        (folder / "nvcc").chmod(0o755)
+    backend = runpy.run_path(ROOT / "csrc" / "build_backend.py")["find_nvcc"].__globals__
+    backend |= {"TOOLKITS": tmp_path, "_driver_version": lambda: driver}
+    monkeypatch.setattr(sys, "path", [])
+    variables = {"PATH": str(folders[installed[0]]), "CXX": "/bin/sh"}
+    monkeypatch.setattr(os, "environ", variables)
+    assert backend["find_nvcc"]() == (chosen and str(folders[chosen] / "nvcc"))
+    assert backend["missing_compiler"]() == ([] if chosen else [backend["NVIDIA_COMPILER"]])
 
 
 @pytest.mark.parametrize("origin", ["sdist", "wheel", "git"])

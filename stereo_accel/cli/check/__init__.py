@@ -20,6 +20,7 @@ from stereo_accel.cli.printing import print_table
 from stereo_accel.inference.precision import DTYPES, choose_precision
 from stereo_accel.inference.running import choose_device
 from stereo_accel.kernels.runtime.backend import interpreting, triton_obstacle
+from stereo_accel.kernels.runtime.card import unusable_card
 
 MOST_WORKERS = 4  # each holds a CUDA context, and most of their time goes on compiling
 
@@ -46,7 +47,8 @@ def check(
     names = list(dict.fromkeys(only or [*FAMILIES, *MODELS]))
     if unknown := [name for name in names if name not in FAMILIES | MODELS]:
         raise ValueError(f"--only takes {', '.join(FAMILIES | MODELS)}; got {unknown[0]!r}")
-    chosen = choose_device(device)
+    problem = None if device else unusable_card()
+    chosen = choose_device("cpu" if problem else device)
     on_gpu, dtype_name = chosen.type == "cuda", choose_precision(precision, chosen)
     checks: dict[str, Report] = {}
     report: dict[str, Any] = {"result": "unfinished", "installation": installation()}
@@ -55,14 +57,14 @@ def check(
         with io.atomic_write(output) as temporary:
             temporary.write_text(json.dumps(report, indent=1) + "\n")
 
-    if not on_gpu and not interpreting():
+    if not (on_gpu or problem or interpreting()):
         why = f"{chosen} is not an NVIDIA GPU" if device else "PyTorch sees no NVIDIA GPU"
         report["result"] = f"nothing was checked: {why}"
         save()
         print(f"{why}, so no kernel was checked and nothing was timed. Wrote {output}.")
         return
 
-    if reason := triton_obstacle(chosen, DTYPES[dtype_name]):
+    if reason := problem or triton_obstacle(chosen, DTYPES[dtype_name]):
         report["result"] = f"failed: {reason}"
         save()
         raise ValueError(f"no kernel can run: {reason}. Wrote {output}")

@@ -11,6 +11,8 @@ import torch
 DEVICE_FILES = Path("/dev")
 # PyPI's last PyTorch for CUDA 12, whose code runs on newer drivers too.
 _INSTALL = 'pip install --force-reinstall "torch==2.10.*" "torchvision==0.25.*"'
+_UPGRADE = "pip install --upgrade --force-reinstall torch torchvision"
+_FOR_OLD_CARDS = "https://download.pytorch.org/whl/cu126"
 
 
 class Card(NamedTuple):
@@ -43,10 +45,13 @@ def unusable_card(index: int = 0) -> str | None:
         return None
     if torch.cuda.is_available():
         arch = card_of(torch.device("cuda", index)).arch
-        if arch >= min((int(re.sub(r"\D", "", a)) for a in torch.cuda.get_arch_list()), default=0):
+        built = [re.findall(r"([a-z]+)_(\d+)", each)[0] for each in torch.cuda.get_arch_list()]
+        # Machine code runs within one major version, and PTX on every later card.
+        older = [(kind, int(number)) for kind, number in built if int(number) <= arch]
+        if not built or any(kind == "compute" or n // 10 == arch // 10 for kind, n in older):
             return None
         reason = f"this PyTorch has no code for compute capability {arch / 10}"
-        cure = f"run: {_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
+        cure = f"run: {_UPGRADE}" if older else f"run: {_INSTALL} --index-url {_FOR_OLD_CARDS}"
     # PyTorch counts GPUs without starting CUDA, unless it was built for the CPU.
     elif not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
         return None

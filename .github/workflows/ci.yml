@@ -9,9 +9,10 @@ permissions:
   contents: read
 
 jobs:
-  test:
+  # Everything, including the compiled kernels on the soft GPU, which needs these two versions.
+  full:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,7 +20,39 @@ jobs:
           python-version: "3.11"
       - name: Make room for PyTorch's CUDA build
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Install nvcc 13, and choose PyTorch 2.14
+        run: |
+          pip install --target "$RUNNER_TEMP/cuda" "cuda-toolkit[nvcc,cudart,cccl]==13.0.*"
+          cuda=$RUNNER_TEMP/cuda/nvidia/cu13
+          ln -s lib "$cuda/lib64"
+          echo "$cuda/bin" >> "$GITHUB_PATH"
+          echo "CUDA_HOME=$cuda" >> "$GITHUB_ENV"
+          echo "torch==2.14.*" > "$RUNNER_TEMP/constraints.txt"
+          echo "PIP_CONSTRAINT=$RUNNER_TEMP/constraints.txt" >> "$GITHUB_ENV"
       - run: bash .ci/run
+
+  # The tests that need no GPU, at each end of the supported versions. PyTorch brings its Triton.
+  versions:
+    name: ${{ matrix.name }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { name: oldest, python: "3.11", torch: "torch==2.10.*" }
+          - { name: newest, python: "3.13", torch: "torch" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Make room for PyTorch's CUDA build
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: pip install "${{ matrix.torch }}" -e ".[test]"
+        env:
+          STEREO_ACCEL_REQUIRE_CUDA: "1"
+      - run: pytest -n auto
 
   wheel:
     runs-on: ubuntu-24.04

@@ -2,7 +2,7 @@
 
 It is a floor under the call's time on any card. On the soft GPU, PyTorch's CUDA host code and
 Triton's launcher run as they would, and no kernel does. cuDNN is left out on both sides, so a
-convolution only allocates its result. Each time is the least processor time of 15 calls.
+convolution only allocates its result. Each time is the least processor time of 25 calls.
 """
 
 import os
@@ -57,13 +57,15 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
     )
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    times = []
-    for _ in range(15):
-        start = time.process_time()
-        call()
-        times.append(time.process_time() - start)
-    return 1e3 * min(times)
+def milliseconds(*calls: Callable[[], object]) -> list[float]:
+    """The calls take turns, so that a change in the processor's speed reaches all of them."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(25):
+        for call, own in zip(calls, times, strict=True):
+            start = time.process_time()
+            call()
+            own.append(time.process_time() - start)
+    return [1e3 * min(own) for own in times]
 
 
 def main() -> None:
@@ -82,11 +84,9 @@ def main() -> None:
         if re.search("".join(sys.argv[1:]), line):
             setting = named_setting(line)
             entries = (Entry(setting, each) for each in (OURS, next(iter(setting.case.stock))))
+            calls = [each.gradients if each.training else each.forward for each in entries]
             with sa.backend("kernel"):
-                ours, stock = (
-                    milliseconds(each.gradients if each.training else each.forward)
-                    for each in entries
-                )
+                ours, stock = milliseconds(*calls)
             rows.append((line.strip(), ours, stock, ours / stock))
     print(tabulate(rows, ["Call", "Ours, ms", "Eager stock, ms", "Ratio"], "github", ".3g"))
 

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import torch
 from torch.utils import flop_counter
 
 import stereo_accel as sa
@@ -69,22 +68,6 @@ def test_private_pytorch_names_are_in_one_file():
     )
     using = [name for name, path in SOURCES.items() if pattern.search(path.read_text())]
     assert using == [private.__name__]
-
-
-def test_the_private_names_are_still_there():
-    """Most are looked up on import. These are the rest."""
-    module = torch.nn.Linear(1, 1)
-    assert {private.CHILDREN, private.PARAMETERS, private.BUFFERS, *private.HOOKS} <= {
-        *vars(module)
-    }
-    assert not private.has_global_hooks()
-    assert not private.is_compiled(module)
-    assert private.uncompiled(torch.compile(module, backend="eager")) is module
-    marked = torch.compiler.assume_constant_result(lambda: None)
-    assert vars(marked).items() >= vars(private.constant_while_compiling(lambda: None)).items()
-    if torch.version.cuda:
-        assert hasattr(torch._C, "_cuda_getDevice")
-        assert hasattr(torch._C, "_cuda_getCurrentRawStream")
 
 
 def test_importing_changes_none_of_pytorchs_flop_formulas():

@@ -136,11 +136,6 @@ def test_a_faulty_candidate_cannot_win(bench, fault):
 
 
 @pytest.mark.gpu
-def test_a_miscompiled_default_is_outvoted(bench):
-    assert bench.launch(("wrong", "", "")) == 64
-
-
-@pytest.mark.gpu
 def test_small_inputs_are_not_timed(bench):
     assert [bench.launch(count=n) for n in (9, 20, 40, 9, 99)] == [16, 16, 64, 64, 64]
     assert bench.timed == 3

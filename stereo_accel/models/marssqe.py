@@ -13,6 +13,7 @@ from stereo_accel.kernels.restoration.tiling import TILE_PIXELS, in_tiles, worth
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import check_views
 from stereo_accel.kernels.runtime.precision import at_least_float32, compute_dtype
+from stereo_accel.kernels.runtime.recording import replayed
 from stereo_accel.nn import PatchAttention, PixelAttention, ResidualDenseBlock
 from stereo_accel.nn.pairs import join_views, split_views
 from stereo_accel.nn.stock import Stock, is_plain
@@ -56,6 +57,9 @@ class MarsSQE(nn.Module):
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         check_views(left, right, 3)
+        return replayed(self._enhance, [self], left, right)
+
+    def _enhance(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         images = join_views(left, right)
         x = images.to(self._dtype(images))
         for stage in (self.head, self.extract, self.match, self.middle, self.refine, self.rebuild):

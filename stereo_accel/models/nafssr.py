@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime.checks import check_positive, check_views
 from stereo_accel.kernels.runtime.precision import at_least_float32
 from stereo_accel.kernels.runtime.private import has_global_hooks
+from stereo_accel.kernels.runtime.recording import replayed
 from stereo_accel.nn.naf import LocalPool, Queries, Window, checked_window
 from stereo_accel.nn.naf_body import (
     Body,
@@ -113,6 +114,9 @@ class NAFSSR(nn.Module):
             Both views as `[B, 3, scale * H, scale * W]`, in float32 or wider.
         """
         check_views(left, right, 3)
+        return replayed(self._enlarge, [self], left, right, return_consistency)
+
+    def _enlarge(self, left: Tensor, right: Tensor, return_consistency: bool) -> tuple[Tensor, ...]:
         images = join_views(left, right)
         queries: list[Queries] | None = [] if return_consistency else None
         detail = self.up(self._features(images, queries))

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import stereo_accel as sa
 from stereo_accel.kernels.attention.match_statistics import reference as statistics_reference
 from stereo_accel.kernels.attention.softmax import reference as attention_reference
+from stereo_accel.kernels.runtime import launch
 from stereo_accel.kernels.runtime.launch import TritonKernel
 from stereo_accel.nn.bilevel import AttentionBlock
 from tests.integration.subjects import Subject, assert_close
@@ -60,7 +61,9 @@ def test_a_new_image_size_compiles_nothing(subject, monkeypatch):
                     key.append((number % 16 == 0, number == 1))
         variants[-1].add(tuple(key))
 
+    monkeypatch.setattr(launch, "DIRECT", False)
     monkeypatch.setattr(TritonKernel, "launch", record)
+    monkeypatch.setenv("STEREO_ACCEL_REPLAY", "0")
     variants = []
     for size in ((2, 16, 32), (1, 7, 13), (3, 33, 200)):
         variants.append(set())
@@ -126,7 +129,7 @@ def test_the_last_image_of_a_batch_past_two_to_the_31_elements(build, monkeypatc
         # Only each launch's last programs run, and memory that they do not touch is never mapped.
         from triton.runtime.interpreter import interpreter_builder as builder
 
-        launch, set_index = TritonKernel.launch, builder.set_grid_idx
+        real_launch, set_index = TritonKernel.launch, builder.set_grid_idx
 
         def launch_the_end(kernel, programs, arguments):
             def shifted(x, y, z):
@@ -134,7 +137,7 @@ def test_the_last_image_of_a_batch_past_two_to_the_31_elements(build, monkeypatc
                 set_index(max(programs - 8, 0) + x, y, z)
 
             monkeypatch.setattr(builder, "set_grid_idx", shifted)
-            launch(kernel, min(programs, 8), arguments)
+            real_launch(kernel, min(programs, 8), arguments)
 
         monkeypatch.setattr(TritonKernel, "launch", launch_the_end)
     batch = torch.empty(2**31 // last.numel() + 8, 4, 8, 16, device=DEVICE, dtype=torch.half)

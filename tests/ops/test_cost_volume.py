@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stereo_accel as sa
 from stereo_accel.kernels.disparity.cost_volume import extension, op
+from stereo_accel.kernels.runtime import backend
 from stereo_accel.kernels.runtime.backend import KERNEL_DTYPES
 from stereo_accel.ops._cost_volume import cuda_obstacle
 from tests.support.parity import DEVICE, assert_matches_reference, randn
@@ -171,6 +172,7 @@ def not_built():
 def test_a_missing_or_stale_extension_is_explained(monkeypatch, loader, message):
     monkeypatch.setattr(extension, "extension", loader)
     monkeypatch.setattr(extension, "build_obstacle", extension.build_obstacle.__wrapped__)
+    monkeypatch.setattr(backend, "_usable", set())  # what earlier calls on a GPU have found
     assert message in cuda_obstacle(torch.device(DEVICE), torch.float32)
     with sa.backend("kernel"), pytest.raises(RuntimeError, match=f"{message}.*nvcc"):
         sa.ops.cost_volume(randn(1, 2, 2, 4), randn(1, 2, 2, 4), 2)

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stereo_accel as sa
-from stereo_accel.kernels.runtime import launch, private, tuning
+from stereo_accel.kernels.runtime import launch, private, snapshot, tuning
 from stereo_accel.kernels.runtime.launch import cdiv, triton_kernel
 from stereo_accel.kernels.runtime.recorder import Recorder
-from stereo_accel.kernels.runtime.recording import recorded
+from stereo_accel.kernels.runtime.recording import recorded, replayed
 from tests.support.parity import randn, randomised, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -92,6 +92,7 @@ FUNCTIONS = {
     "several results": (lambda x, y: scaled_sum(*x.view(2, 10).sort(0)[0].unbind()), True),
     "view": (lambda x, y: scaled_sum(x, y)[1:], True),
     "out": (lambda x, y: torch.add(x, y, alpha=2, out=torch.empty_like(x)), True),
+    "dtype": (lambda x, y: x.to(torch.promote_types(x.dtype, torch.float64)), True),
     "value": (lambda x, y: scaled_sum(x, y, x[0].item()), False),
     "values": (lambda x, y: scaled_sum(x, y, x.tolist()[0]), False),
     "size from values": (lambda x, y: y[: len(x.relu().nonzero())], False),
@@ -281,32 +282,136 @@ def test_a_recording_holds_neither_the_module_nor_a_calls_tensors():
         gc.enable()
 
 
-def test_training_replays_its_kernels_under_checkpointing(replays):
-    module = layers().train()
-    twin = plain(copy.deepcopy(module))
+class Network(nn.Module):
+    """It replays its backward pass too, as the disparity networks do."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = layers().train(), randomised(nn.Conv2d(4, 2, 1))
+
+    def forward(self, x):
+        return replayed(self.both, [self], x, with_backward=True)
+
+    def both(self, x):
+        features = self.layers(x)
+        return 2 * features, self.head(features)
+
+    def in_plain_pytorch(self, x):
+        with sa.backend("reference"):
+            return self.both(x)
+
+
+def loss_of(outputs):
+    return sum(output.sin().sum() for output in outputs)
+
+
+def gradients(network, outputs, **options):
+    parameters = [each for each in network.parameters() if each.requires_grad]
+    return torch.autograd.grad(loss_of(outputs), parameters, allow_unused=True, **options)
+
+
+@pytest.fixture
+def segments(monkeypatch):
+    """The number of each segment of a backward pass that is replayed."""
+    seen, finish = [], Recorder.finish_backward
+
+    def counted(*arguments):
+        if not (passes := finish(*arguments)):
+            return None
+        forward, backward, groups = passes
+        return forward, lambda *a: (seen.append(i) for i, _ in enumerate(backward(*a))), groups
+
+    monkeypatch.setattr(Recorder, "finish_backward", counted)
+    monkeypatch.setattr(snapshot, "_KNOWN_PACKAGES", (*snapshot._KNOWN_PACKAGES, __name__))
+    return seen
+
+
+def test_training_replays_with_new_inputs_new_weights_and_frozen_ones(segments):
+    network = Network()
+    twin = copy.deepcopy(network)
+    for step in range(7):
+        x = image()
+        actual, expected = network(x), twin.in_plain_pytorch(x)
+        assert_close(actual, expected)
+        assert_close(gradients(network, actual), gradients(twin, expected))
+        assert_close([*network.buffers()], [*twin.buffers()])
+        for each in network, twin:
+            each.layers[1].requires_grad_(step < 3)
+            each.layers[1].weight.data.mul_(0.9)
+    assert segments.count(0) == 3
+
+
+def test_calls_that_overlap_keep_their_own_tensors(segments):
+    network = Network()
     for _ in range(3):
-        x = image().requires_grad_()
-        outputs = checkpoint(module, x, use_reentrant=False), twin(x)
-        assert_close(*(torch.autograd.grad(out.sin().sum(), x) for out in outputs))
-    assert replays
+        inputs = image(), image()
+        actual = [output for x in inputs for output in network(x)]
+        expected = [output for x in inputs for output in network.in_plain_pytorch(x)]
+        assert_close(gradients(network, actual), gradients(network, expected))
+    assert segments
 
 
-def test_ddp_reduces_the_last_layers_before_the_backward_pass_ends(replays, request):
+def test_autograd_keeps_its_promises(segments):
+    network, x = Network(), image()
+    expected = gradients(network, network.in_plain_pytorch(x))
+    for _ in range(3):  # as it is, recorded, and replayed
+        outputs = network(x)
+        outputs[0].mul_(1)
+        first = gradients(network, outputs, create_graph=True)
+        assert_close([first, gradients(network, outputs, retain_graph=True)], [expected] * 2)
+        with pytest.raises(RuntimeError, match="no autograd formula"):
+            first[0].sum().backward(retain_graph=True)
+        with torch.no_grad():
+            network.head.weight.mul_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss_of(outputs).backward()
+    assert segments
+
+
+def test_what_autograd_has_to_see_is_not_replayed(segments):
+    network, hooked = Network(), []
+    for _ in range(3):
+        assert gradients(network, network(image())[:1])[-1] is None  # an output is not used
+        loss_of(checkpoint(network, image(), use_reentrant=False)).backward()
+        loss_of(network(x := image().requires_grad_())).backward()
+        assert x.grad.any()
+    network.head.weight.register_hook(hooked.append)
+    for _ in range(3):
+        loss_of(network(image())).backward()
+    assert (len(hooked), segments) == (3, [])
+
+
+def test_a_training_recording_holds_neither_the_network_nor_a_calls_tensors(segments):
+    network = Network()
+    for _ in range(3):
+        loss_of(network(x := image())).backward()
+    references = [weakref.ref(each) for each in (x, network, network.head.weight)]
+    gc.disable()
+    try:
+        del x, network
+        assert segments and [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_ddp_reduces_the_last_layers_before_the_backward_pass_ends(segments, request):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)
-    replays_so_far = []
+    segments_so_far = []
 
     def reduce(_, bucket):
-        replays_so_far.append(len(replays))
+        segments_so_far.append(len(segments))
         (future := torch.futures.Future()).set_result(bucket.buffer())
         return future
 
-    model = nn.parallel.DistributedDataParallel(layers().train(), bucket_cap_mb=1e-6)
+    model = nn.parallel.DistributedDataParallel(network := Network(), bucket_cap_mb=1e-6)
     model.register_comm_hook(None, reduce)
-    for _ in range(4):
-        replays_so_far.clear()
-        model(image()).sin().sum().backward()
-    assert 0 < replays_so_far[0] < len(replays)
+    for _ in range(3):
+        segments_so_far.clear(), segments.clear(), network.zero_grad()
+        loss_of(model(x := image())).backward()
+    assert 0 < segments_so_far[0] <= len(segments) // 2
+    expected = gradients(network, network.in_plain_pytorch(x))
+    assert_close([parameter.grad for parameter in network.parameters()], expected)
 
 
 NETWORKS = {
@@ -319,8 +424,10 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_whole_network_replays_exactly(name, training, replays, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["PSMNet", "NAFSSR", pytest.param("MarsSQE", marks=pytest.mark.slow)]
+)
+def test_a_whole_network_replays_exactly(name, training, replays, segments, monkeypatch):
     model = randomised(NETWORKS[name]()).train(training)
 
     def results(views):
@@ -333,10 +440,11 @@ def test_a_whole_network_replays_exactly(name, training, replays, monkeypatch):
 
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     for views in torch.rand(3, 2, 1, 3, 6, 16, device="cuda"):
-        replays.clear()
+        replays.clear(), segments.clear()
         for parameter in model.parameters():
             parameter.data.mul_(0.95)
-        replayed = results(views)
-    assert replays
+        actual = results(views)
+    assert segments if training and name == "PSMNet" else replays
+    assert training or len(replays) == 1  # the whole call
     monkeypatch.setenv("STEREO_ACCEL_REPLAY", "0")
-    torch.testing.assert_close(replayed, results(views))
+    torch.testing.assert_close(actual, results(views))

@@ -50,7 +50,25 @@ class _Plan(NamedTuple):
 
 
 class TritonKernel:
-    """A Triton entry point, launched by keyword. `triton_kernel` describes the arguments."""
+    """A Triton kernel that is launched by keyword, and tuned on its GPU.
+
+    Arguments annotated `int` or `tl.int64` are never specialised on, so a new image size compiles
+    nothing. A factor that the compiler needs for vector loads has to be a `tl.constexpr`.
+
+    `programs`, `candidates` and `derived` take, by name, any of a launch's keywords (even those
+    that the kernel itself does not take) and the GPU's `arch` and `multiprocessors`.
+
+    Args:
+        programs: Counts the programs, from the tile too. The grid has one dimension, as the other
+            two stop at 65,535.
+        candidates: Tiles, the default first: constants and options such as `num_warps`. A function
+            that lists them may look at constants and dtypes, but not at sizes.
+        derived: Gives further integer arguments that depend on both the tile and the size.
+        writes: The tensors that the kernel fills.
+        updates: Those that it reads and also writes.
+        sums: Those that it fills with partial sums, to be added along the first axis.
+        skipped_by: A one-element tensor. The kernel returns at once if that holds 0.
+    """
 
     def __init__(
         self,
@@ -166,8 +184,8 @@ class TritonKernel:
                 return False
         return True
 
-    def _describe(self, arguments: Arguments) -> str:
-        """All that a choice depends on. No size is in it, so a new one compiles nothing."""
+    def _key(self, arguments: Arguments) -> str:
+        """The key in tuning's cache. It has no size, so a new image size is not tuned again."""
 
         def short(value: Any) -> str:
             if isinstance(value, tuple):
@@ -188,17 +206,13 @@ class TritonKernel:
             choice = tuning.Choice(labels[pinned.tile % len(labels) if pinned else 0])
         else:
             prepare = functools.partial(self._compile, default)
-            trial = functools.partial(self._compete, candidates, arguments, device)
-            choice = tuning.choose(
-                "tiles", self._describe(arguments), labels, device, prepare, trial
-            )
+            trial = functools.partial(self._time_candidates, candidates, arguments, device)
+            choice = tuning.choose("tiles", self._key(arguments), labels, device, prepare, trial)
 
         errors = []
-        for label in dict.fromkeys([choice.label, *labels]):  # the first that fits this card
-            try:
-                plan = _Plan(
-                    candidates[label].tile, *_load(self._compile(candidates[label])), untuned
-                )
+        for candidate in map(candidates.__getitem__, dict.fromkeys([choice.label, *labels])):
+            try:  # the first that fits this GPU
+                plan = _Plan(candidate.tile, *_load(self._compile(candidate)), untuned)
             except triton.TritonError as error:
                 errors.append(error)
                 continue
@@ -210,7 +224,7 @@ class TritonKernel:
     def _compile(self, candidate: _Candidate) -> Any:
         return self.jit.warmup(grid=(1,), **candidate.arguments)
 
-    def _compete(
+    def _time_candidates(
         self, candidates: dict[str, _Candidate], arguments: Arguments, device: torch.device
     ) -> trials.Results:
         if arguments.get(self._skipped_by) == 0:
@@ -221,23 +235,13 @@ class TritonKernel:
 
         def run(label: str) -> None:
             (launcher, handles), candidate = _load(compiled[label].result()), candidates[label]
-            values, stream = (
-                self._in_order(candidate.arguments),
-                private.current_stream(device.index),
-            )
-            launcher(candidate.programs, 1, 1, stream, *handles, *values)
+            values = *handles, *self._in_order(candidate.arguments)
+            launcher(candidate.programs, 1, 1, private.current_stream(device.index), *values)
 
         changed = self.writes, self.updates, self.sums
         read = [n for n in (*self._pointers, *self._tuples) if all(n not in c for c in changed)]
         buffers = trials.Buffers(*(_tensors_in(arguments, names) for names in (read, *changed)))
-        runs: trials.Runs = {label: functools.partial(run, label) for label in candidates}
-        results, (default, *others) = trials.compete(runs, buffers), runs
-        # Two tiles that agree with each other outvote a default that agrees with none.
-        if len(others) > 1 and all(results[label] == trials.DISAGREES for label in others):
-            without = trials.compete({label: runs[label] for label in others}, buffers)
-            if sum(not isinstance(result, str) for result in without.values()) > 1:
-                return {default: trials.DISAGREES, **without}
-        return results
+        return trials.compete({k: functools.partial(run, k) for k in candidates}, buffers)
 
 
 def _load(compiled: Any) -> tuple[Callable[..., None], tuple]:
@@ -257,38 +261,9 @@ def _load(compiled: Any) -> tuple[Callable[..., None], tuple]:
     return lambda x, y, z, stream, *values: compiled[x, y, z](*values, stream=stream), ()
 
 
-def triton_kernel(
-    *,
-    programs: Callable[..., int],
-    candidates: Sequence[Tile] | Callable[..., Sequence[Tile]] = ({},),
-    derived: Callable[..., Arguments] | None = None,
-    writes: Sequence[str] = (),
-    updates: Sequence[str] = (),
-    sums: Sequence[str] = (),
-    skipped_by: str = "",
-) -> Callable[[Callable[..., None]], TritonKernel]:
-    """Make a function a Triton entry point that is launched by keyword, and tuned on its card.
-
-    Arguments annotated `int` or `tl.int64` are never specialised on, so a new image size compiles
-    nothing. A factor that the compiler needs for vector loads has to be a `tl.constexpr`.
-
-    The three functions take, by name, any of a launch's keywords (which may include some for their
-    use alone) and the card's `arch` and `multiprocessors`.
-
-    Args:
-        programs: Counts the programs, from the tile too. The grid has one dimension, as the other
-            two stop at 65,535.
-        candidates: Tiles, the default first: constants and options such as `num_warps`. A function
-            that lists them may look at constants and dtypes, but not at sizes.
-        derived: Gives further integer arguments that depend on both the tile and the size.
-        writes: The tensors that the kernel fills.
-        updates: Those that it reads and also writes.
-        sums: Those that it fills with partial sums, to be added along the first axis.
-        skipped_by: A one-element tensor. The kernel returns at once if that holds 0.
-    """
-    return lambda kernel: TritonKernel(
-        kernel, programs, candidates, derived, writes, updates, sums, skipped_by
-    )
+def triton_kernel(**options: Any) -> Callable[[Callable[..., None]], TritonKernel]:
+    """A decorator that makes a function a `TritonKernel` with these options."""
+    return functools.partial(TritonKernel, **options)
 
 
 def _kind(parameter: inspect.Parameter) -> str:

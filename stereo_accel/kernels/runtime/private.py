@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.backends import cuda, cudnn
 from torch.utils.module_tracker import ModuleTracker
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -76,19 +75,14 @@ any_requires_grad = _find(
     "torch._C:_any_requires_grad",
     lambda *args: any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)),
 )
-cudnn_deterministic = _find("torch._C:_get_cudnn_deterministic", lambda: cudnn.deterministic)
-cudnn_benchmark = _find("torch._C:_get_cudnn_benchmark", lambda: cudnn.benchmark)
-cudnn_enabled = _find("torch._C:_get_cudnn_enabled", lambda: cudnn.enabled)
-fp32_precision = _find(
-    "torch._C:_get_fp32_precision_getter",
-    lambda _, operator: getattr(cudnn if operator == "conv" else cuda, operator).fp32_precision,
-)
 
 # Without these we assume that something is watching, so every call goes through the dispatcher.
 dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 2)
 _mode_at = _find("torch._C:_get_dispatch_stack_at", lambda index: None)
 _transforming = _find("torch._C:_are_functorch_transforms_active", lambda: True)
 _profiling = _find("torch._C:_autograd._profiler_enabled", lambda: True)
+_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True)
+keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
 
 _DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 _push_mode = _find("torch.utils._python_dispatch:_push_mode")
@@ -123,6 +117,14 @@ def active_recorder() -> Any:
 def watched() -> bool:
     """Whether a dispatch mode, a `torch.func` transform or the profiler must see our operators."""
     return active_recorder() is None if dispatch_modes() else _transforming() or _profiling()
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _saved_tensors_hooks(True) is not None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 Most of an eager call's time on the host goes into checks, slices and kernel arguments. They come
 out the same whenever the tensors have the same shapes, strides and dtypes, so the second such call
 is recorded and later ones replay it. Unlike a CUDA graph, a recording holds no memory and takes
-any tensors. Autograd is never recorded. `STEREO_ACCEL_REPLAY=0` turns all this off.
+any tensors. `STEREO_ACCEL_REPLAY=0` turns all this off.
 """
 
 import functools
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stereo_accel.kernels.runtime import backend, private, tuning
+from stereo_accel.kernels.runtime import backend, private, training_replay, tuning
+from stereo_accel.kernels.runtime.gradients import wants_gradient
 from stereo_accel.kernels.runtime.private import Function
 from stereo_accel.kernels.runtime.recorder import Recorder
 from stereo_accel.kernels.runtime.snapshot import Snapshot
@@ -61,19 +62,30 @@ def recorded(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
-def replayed(function: Callable[..., Any], modules: Sequence[nn.Module], *args: Any) -> Any:
-    """`recorded(function)(*args)`, for a function that also uses `modules`, under `no_grad`.
+def replayed(
+    function: Callable[..., Any],
+    modules: Sequence[nn.Module],
+    *args: Any,
+    with_backward: bool = False,
+) -> Any:
+    """`recorded(function)(*args)`, for a function that also uses `modules`.
 
-    It is not recorded while they have a hook or a layer that is neither PyTorch's nor ours.
+    It is not recorded while they have a hook, or a layer that is neither PyTorch's nor ours.
+    Outside `no_grad` it needs `with_backward`, which gives up second derivatives.
     """
-    if torch.is_grad_enabled() or not (modules and _may_replay(args)) or private.has_global_hooks():
-        return function(*args)
-    if backend.selected() == "reference":
+    if (
+        (torch.is_grad_enabled() and not with_backward)
+        or not (modules and _may_replay(args))
+        or backend.selected() == "reference"
+        or private.has_global_hooks()
+        or private.has_saved_tensors_hooks()  # checkpointing saves the same tensors twice
+    ):
         return function(*args)
     recordings = _by_module.setdefault(modules[0], {})
     if len(recordings) > MOST_MODULE_SIGNATURES:
         recordings.clear()
-    return _call(function, args, recordings, [function.__code__, *map(id, modules)], modules)
+    signature = [function.__code__, torch.is_grad_enabled(), *map(id, modules)]
+    return _call(function, args, recordings, signature, modules)
 
 
 def _may_replay(args: tuple) -> bool:
@@ -108,7 +120,7 @@ def _call(
             stream = private.current_stream(tensors[0].get_device())
             if not autocast:
                 return known.replay(stream, *tensors)
-            with torch.autocast("cuda", enabled=False):  # its casts have been recorded
+            with torch.autocast("cuda", enabled=False):  # its casts are in the recording
                 return known.replay(stream, *tensors)
         recordings.clear()  # a module has changed
         known = 0
@@ -116,15 +128,21 @@ def _call(
     if not (calls in _ATTEMPTS or calls % _ATTEMPTS[-1] == 0) or not _may_record(tensors[0]):
         return function(*args)
     snapshot = Snapshot(modules) if modules else None
-    if snapshot and not snapshot.replayable:
+    fixed = snapshot.tensors if snapshot else []
+    parameters = [tensor for tensor in fixed if wants_gradient(tensor)]
+    # A backward pass is recorded inside the user's own, so a gradient's hook would run twice.
+    hooked = any(not each.is_leaf or private.has_gradient_hooks(each) for each in parameters)
+    if hooked or (snapshot and not snapshot.replayable):
         return function(*args)
 
-    recorder, trials = Recorder(tensors, snapshot.tensors if snapshot else ()), tuning.trial_count()
-    with tuning.paused(), recorder:
+    def keep(replay: Callable[..., Any] | None) -> None:
+        recordings[key] = _Recording(replay, snapshot) if replay else calls
+
+    with (recorder := Recorder(tensors, fixed)):
         result = function(*args)
-    # A call that wanted to tune something would launch other kernels next time.
-    if tuning.trial_count() == trials and (replay := recorder.finish(result)):
-        recordings[key] = _Recording(replay, snapshot)
+    if parameters:
+        return training_replay.record_backward(recorder, result, parameters, keep)
+    keep(recorder.finish(result))
     return result
 
 

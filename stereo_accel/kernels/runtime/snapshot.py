@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime import private
 
 _KNOWN_PACKAGES = ("torch.nn.", "stereo_accel.")
-_LAYOUT = Tensor.data_ptr, Tensor.stride, Tensor.numel, operator.attrgetter("dtype")
+_LAYOUT = (
+    Tensor.data_ptr,
+    Tensor.stride,
+    Tensor.numel,
+    operator.attrgetter("dtype", "requires_grad"),
+)
 
 
 class Snapshot:

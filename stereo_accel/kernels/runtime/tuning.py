@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends import cuda, cudnn
 
 from stereo_accel.kernels.runtime import backend, private, trials, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
@@ -80,7 +81,7 @@ def forced(tile: int = 0, library: bool = False) -> Iterator[None]:
 
 def pin() -> Pin | None:
     """Deterministic mode takes the defaults, as two runs might time two different winners."""
-    deterministic = torch.are_deterministic_algorithms_enabled() or private.cudnn_deterministic()
+    deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
     return _forced or (_DEFAULTS if deterministic else None)
 
 
@@ -90,8 +91,8 @@ def settings() -> tuple:
 
 
 def _library_settings() -> tuple:
-    tf32 = private.fp32_precision("cuda", "conv"), private.fp32_precision("cuda", "matmul")
-    return private.cudnn_enabled(), private.cudnn_benchmark(), *tf32
+    tf32 = cudnn.conv.fp32_precision, cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+    return cudnn.enabled, cudnn.benchmark, *tf32
 
 
 def trial_count() -> int:
@@ -139,7 +140,8 @@ def choose(
         if mode != "all" and _seconds_spent[kind] >= BUDGET[kind]:
             return Choice(default)  # nothing is cached, so the next process goes on from here
         _trial_count += 1
-        if _pauses or torch.cuda.is_current_stream_capturing() or private.watched():
+        watched = private.dispatch_modes() or private.watched()  # which slows the host
+        if _pauses or watched or torch.cuda.is_current_stream_capturing():
             return Choice(default, final=False)
         with suppress(Exception):  # the trial meets the error again, and reports it
             prepare()

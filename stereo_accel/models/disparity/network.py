@@ -131,7 +131,9 @@ class CostVolumeNetwork(nn.Module):
 
     def forward(self, left: Tensor, right: Tensor, disparities: range | None = None) -> Disparities:
         check_views(left, right, 3)
-        return replayed(self._maps, [self], left, right, self._range(disparities))
+        return replayed(
+            self._maps, [self], left, right, self._range(disparities), with_backward=True
+        )
 
     def _maps(self, left: Tensor, right: Tensor, disparities: range) -> Disparities:
         maps = self.estimate(left, right, disparities).maps

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from stereo_accel.graphs import graphed
     from stereo_accel.inference import depth, disparity, enhance, upscale
     from stereo_accel.serialisation import load, save
+    from stereo_accel.serialisation.onnx_export import export
 
 __version__ = "0.2.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "depth",
     "disparity",
     "enhance",
+    "export",
     "graphed",
     "inference",
     "io",
@@ -39,7 +41,8 @@ _LAZY_FUNCTIONS = {
     "accelerate": "acceleration",
     "graphed": "graphs",
     **dict.fromkeys(("depth", "disparity", "enhance", "upscale"), "inference"),
-    **dict.fromkeys(("export", "load", "save"), "serialisation"),
+    **dict.fromkeys(("load", "save"), "serialisation"),
+    "export": "serialisation.onnx_export",
 }
 
 

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings(), ExitStack() as restore:
         warnings.showwarning = print_warning
         restore.callback(setattr, threading, "excepthook", usual := threading.excepthook)
-        # TensorBoard's thread would print a full disk's error, which the run then gets too.
+        # On a full disk, TensorBoard's thread would print an error that the run also raises.
         threading.excepthook = lambda at: isinstance(at.exc_value, OSError) or usual(at)
         try:
             app(arguments, prog_name="stereo-accel")

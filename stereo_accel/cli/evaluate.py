@@ -16,12 +16,13 @@ from stereo_accel.cli.outputs import check_outputs, check_suffix, unused_name
 from stereo_accel.cli.printing import print_table, progress
 from stereo_accel.data import LAYOUTS, Scene, Split, open_dataset, with_truth
 from stereo_accel.data.degrade import Chroma
-from stereo_accel.evaluation.disparity import USUAL_RANGE
+from stereo_accel.evaluation.disparity import DEFAULT_RANGE
 from stereo_accel.evaluation.restoration import QUALITIES, Protocol
 from stereo_accel.evaluation.tally import Report
 from stereo_accel.inference import Enhancer, Matcher, Upscaler
+from stereo_accel.losses import load_lpips
 
-app = Typer(help="Score a model on a dataset, beside its baseline.", no_args_is_help=True)
+app = Typer(help="Score a model and its baseline on a dataset.", no_args_is_help=True)
 
 Data = Annotated[
     str | None,
@@ -32,7 +33,7 @@ Data = Annotated[
     ),
 ]
 SplitOption = Annotated[Split, Option(help="Which of the dataset's scenes to use.")]
-Limit = Annotated[int | None, Option(min=1, help="Use only the first so many scenes.")]
+Limit = Annotated[int | None, Option(min=1, help="Use at most this many scenes.")]
 Output = Annotated[
     Path | None, Option("--output", "-o", help="The JSON report. [default: a new file here]")
 ]
@@ -41,7 +42,7 @@ Results = Annotated[
     Option(metavar="FOLDER", help="Score the results that another program saved, not a model."),
 ]
 SecondView = Annotated[
-    bool, Option(help="Also run on the left view twice, to measure what the right one adds.")
+    bool, Option(help="Also run on two copies of the left view, to measure what the right adds.")
 ]
 Lpips = Annotated[
     bool, Option("--lpips", help="Add LPIPS and SCORE. Downloads VGG-16 (550 MB) the first time.")
@@ -50,7 +51,7 @@ Vgg = Annotated[
     Path | None, Option(help="Add LPIPS and SCORE, with VGG-16 from this file or folder.")
 ]
 ScoreWeights = Annotated[
-    str | None, Option(help="The disparity model behind SCORE. [default: bundled]")
+    str | None, Option(help="The disparity model that SCORE uses. [default: bundled]")
 ]
 
 _DECIMALS = {"PSNR": 2, "EPE": 3, "bpp": 3, "bad": 2, "D1": 2, "second": 3, "density": 2}
@@ -62,6 +63,7 @@ def upscale(
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     results: Results = None,
     scale: options.Scale = None,
     protocol: Annotated[
@@ -77,20 +79,15 @@ def upscale(
     output: Output = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """PSNR, SSIM, LPIPS and SCORE of super-resolution, beside bicubic."""
+    """PSNR, SSIM, LPIPS and SCORE of super-resolution, compared with bicubic."""
     output = _report_path(output, "evaluate-upscale", overwrite)
     scenes, source = _open(data, split, limit)
-    upscaler = _saved(results, weights, ensemble, scale) or Upscaler(
-        weights, scale=scale, ensemble=ensemble, device=device, precision=precision
+    upscaler = _saved(results, weights or model_class or ensemble, scale) or _runner(
+        Upscaler, weights, model_class, device, precision, scale=scale, ensemble=ensemble
     )
     perceptual = _perceptual(device, lpips, vgg_weights, score_weights)
-    report = evaluation.evaluate_upscale(
-        progress(scenes),
-        upscaler,
-        protocol=protocol,
-        perceptual=perceptual,
-        second_view=second_view,
-    )
+    extras: dict[str, Any] = {"perceptual": perceptual, "second_view": second_view}
+    report = evaluation.evaluate_upscale(progress(scenes), upscaler, protocol=protocol, **extras)
     _finish(report, source, output)
     if not perceptual:
         print("For LPIPS and SCORE, add --lpips.")
@@ -102,6 +99,7 @@ def enhance(
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     results: Results = None,
     quality: Annotated[
         list[int] | None,
@@ -118,14 +116,14 @@ def enhance(
     output: Output = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """PSNR and SSIM of JPEG enhancement, beside JPEG, and the rate-distortion plot."""
+    """PSNR and SSIM of JPEG enhancement, compared with JPEG, and the rate-distortion plot."""
     from stereo_accel.evaluation.plots import rate_distortion
 
     plot_suffix = ".rate-distortion.png"
     output = _report_path(output, "evaluate-enhance", overwrite, plot_suffix)
     scenes, source = _open(data, split, limit)
-    enhancer = _saved(results, weights, ensemble) or Enhancer(
-        weights, ensemble=ensemble, device=device, precision=precision
+    enhancer = _saved(results, weights or model_class or ensemble) or _runner(
+        Enhancer, weights, model_class, device, precision, ensemble=ensemble
     )
     perceptual = _perceptual(device, lpips, vgg_weights, score_weights)
     report = evaluation.evaluate_enhance(
@@ -148,7 +146,12 @@ def disparity(
     split: SplitOption = "test",
     limit: Limit = None,
     weights: options.Weights = None,
+    model_class: options.ModelClass = None,
     results: Results = None,
+    truth_scale: Annotated[float | None, Option(help=options.TRUTH_SCALE_HELP)] = None,
+    results_scale: Annotated[
+        float | None, Option(help="The same for the files in --results: -1 for RAFT-Stereo's.")
+    ] = None,
     min_disparity: options.MinDisparity = None,
     max_disparity: options.MaxDisparity = None,
     device: options.Device = None,
@@ -156,15 +159,14 @@ def disparity(
     output: Output = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """EPE, bad-pixel rates and D1, beside OpenCV's SGBM if OpenCV is installed."""
+    """EPE, bad-pixel rates and D1, compared with OpenCV's SGBM if OpenCV is installed."""
     output = _report_path(output, "evaluate-disparity", overwrite)
-    scenes, source = _open(data, split, limit, need_truth=True)
-    matcher = _saved(results, weights) or Matcher(
-        weights,
-        min_disparity=min_disparity,
-        max_disparity=max_disparity,
-        device=device,
-        precision=precision,
+    if results_scale is not None and results is None:
+        raise ValueError("--results-scale is for the files in --results")
+    scenes, source = _open(data, split, limit, need_truth=True, truth_scale=truth_scale)
+    ends = {"min_disparity": min_disparity, "max_disparity": max_disparity}
+    matcher = _saved(results, weights or model_class, results_scale=results_scale) or _runner(
+        Matcher, weights, model_class, device, precision, **ends
     )
     sgbm, layout = find_spec("cv2") is not None, options.layout_and_root(data or "")[0]
     report = evaluation.evaluate_disparity(
@@ -173,7 +175,7 @@ def disparity(
         sgbm=sgbm,
         pooled=layout.startswith("kitti"),
         within_range=layout == "sceneflow",
-        disparities=_range(min_disparity, max_disparity) if results else None,
+        disparities=None if getattr(matcher, "range", None) else _range(**ends),
     )
     _finish(report, source, output)
     if not sgbm:
@@ -202,30 +204,44 @@ def _report_path(output: Path | None, stem: str, overwrite: bool, *others: str) 
 
 
 def _open(
-    data: str | None, split: Split, limit: int | None, *, need_truth: bool = False
+    data: str | None, split: Split, limit: int | None, *, need_truth: bool = False, **more: Any
 ) -> tuple[Sequence[Scene], str]:
     if data is None:
         return [evaluation.motorcycle()], "Middlebury's Motorcycle, from scikit-image"
-    scenes = open_dataset(*options.layout_and_root(data), split)
+    scenes = open_dataset(*options.layout_and_root(data), split, **more)
     if need_truth:
-        with suppress(ValueError):  # with no truth at all, the first scene says so
+        with suppress(ValueError):  # if no scene has truth, scoring the first one reports it
             scenes = with_truth(scenes)
     count = min(len(scenes), limit or len(scenes))
     return scenes[:count], f"{count} of the {len(scenes)} scenes of {data}, split {split}"
 
 
 def _saved(
-    results: Path | None, weights: str | None, ensemble: bool = False, scale: int | None = None
+    results: Path | None, model_options: object, scale: int | None = None, **more: Any
 ) -> evaluation.SavedResults | None:
-    if results is None:
-        return None
-    if weights or ensemble:
-        raise ValueError("--results runs no model, so it takes neither --weights nor --ensemble")
-    return evaluation.SavedResults(results, scale)
+    if results and model_options:
+        raise ValueError("--results runs no model, so it takes no --weights, --class or --ensemble")
+    return evaluation.SavedResults(results, scale, **more) if results else None
 
 
-def _range(lowest: int | None, highest: int | None) -> range:
-    given = range(lowest or USUAL_RANGE.start, USUAL_RANGE.stop if highest is None else highest)
+def _runner(
+    kind: Any,
+    weights: str | None,
+    name: str | None,
+    device: str | None,
+    precision: str,
+    **more: Any,
+) -> Any:
+    model = options.model_or_weights(weights, name, device)
+    runner = kind(model, device=device, precision=precision, **more)
+    runner.source = weights or name or runner.source
+    return runner
+
+
+def _range(min_disparity: int | None, max_disparity: int | None) -> range:
+    given = range(
+        min_disparity or 0, DEFAULT_RANGE.stop if max_disparity is None else max_disparity
+    )
     if not given:
         raise ValueError(f"max_disparity ({given.stop}) must exceed min_disparity ({given.start})")
     return given
@@ -236,8 +252,6 @@ def _perceptual(
 ) -> evaluation.Perceptual | None:
     if not (lpips or vgg_weights or score_weights):
         return None
-    from stereo_accel.losses.perceptual import load_lpips
-
     # In fp32, because rounding noise between the two maps would count against the model.
     matcher = Matcher(score_weights, device=device, precision="fp32")
     return evaluation.Perceptual(load_lpips(vgg_weights).to(matcher.device), matcher)
@@ -249,10 +263,8 @@ def _finish(report: Report, source: str, output: Path) -> None:
     if "results" in model:
         print(f"Results:  {model['results']}")
     elif model:
-        run = f"{model['architecture']}, {model['precision']} on {model['device']}"
-        print(
-            f"Model:    {model['weights']} ({run}{', ensemble' if model.get('ensemble') else ''})"
-        )
+        run = "{architecture}, {precision} on {device}" + ", ensemble" * model.get("ensemble", 0)
+        print(f"Model:    {model['weights']} ({run.format(**model)})")
     print(f"Protocol: {report['protocol']}\n")
     results = report["results"]
     columns = list(dict.fromkeys(metric for scores in results.values() for metric in scores))

@@ -17,7 +17,7 @@ Weights = Annotated[
     str | None,
     Option(
         metavar="FILE",
-        help="Our weights, a training run, a published checkpoint or a bundled name. "
+        help="A weights file, a training run's folder, or the name of bundled weights. "
         "[default: bundled]",
     ),
 ]
@@ -56,6 +56,10 @@ MinDisparity = Annotated[
     int | None, Option(help="The smallest disparity to search, in pixels. May be negative.")
 ]
 MaxDisparity = Annotated[int | None, Option(help="Search up to this disparity, in pixels.")]
+TRUTH_SCALE_HELP = (
+    "What the stored true disparity is divided by: 100 for InStereo2K's PNGs, or -1 if it is "
+    "negated. [default: 256 for a 16-bit PNG, 1 for floats]"
+)
 
 
 def model_or_weights(

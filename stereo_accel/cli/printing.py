@@ -15,17 +15,17 @@ USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)
 
 Item = TypeVar("Item")
 
-# tifffile logs what our own one line then says about a damaged file.
+# Our own error already reports what tifffile logs about a damaged file.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 def is_users_error(error: BaseException) -> bool:
-    """Whether one line explains it. Anything else is a bug, and deserves its traceback."""
+    """Whether bad input caused it. Anything else is a bug, and needs its traceback."""
     return isinstance(error, USER_ERRORS) or bands.is_out_of_memory(error)
 
 
 def print_error(error: BaseException, about: Sequence[str] = ()) -> None:
-    """One line, which starts with the first of the files it is `about` if it names none of them."""
+    """Print one line. If it names none of the files in `about`, start it with the first."""
     message = str(error)
     if isinstance(error, OSError) and error.filename and error.strerror:
         message = f"{error.filename}: {error.strerror}"
@@ -38,7 +38,7 @@ def print_error(error: BaseException, about: Sequence[str] = ()) -> None:
 
 @contextmanager
 def showing_notes() -> Iterator[None]:
-    """Print what the library logs for information, clear of any progress bar."""
+    """Print the library's INFO messages without breaking a progress bar."""
     logger, handler = logging.getLogger("stereo_accel"), logging.StreamHandler()
     level = logger.level
     logger.addHandler(handler)
@@ -61,7 +61,7 @@ def progress(items: Sequence[Item]) -> Iterable[Item]:
 
 
 def print_table(rows: Sequence[Sequence[str]], align: str = ">") -> None:
-    """Columns that line up and never wrap. The first is flush left, and the rest follow `align`."""
+    """Print aligned columns. The first is left-aligned, and the rest follow `align`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         padded = (f"{cell:{align}{width}}" for cell, width in zip(cells, widths[1:], strict=True))

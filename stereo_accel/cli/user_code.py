@@ -28,7 +28,7 @@ def resolve(specification: str, *, call: bool = False) -> Any:
     source, name, arguments = parts.groups()
     is_file = source.endswith(".py")
     # Let the code import its neighbours, as it could if Python had been started on it.
-    sys.path += [str(Path.cwd()), str(Path(source).absolute().parent)]
+    sys.path[:0] = [str(Path(source).absolute().parent), str(Path.cwd())]
     try:
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
     except ImportError as error:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import Generator
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 
 from stereo_accel.data.crops import Sample
 from stereo_accel.data.decoded import Decoded, DecodedScenes
 
 
 @dataclass(frozen=True)
-class Batches(Dataset[Sample]):
+class Batches:
     """`batches[step]` is this process's share of the step's `size` crops.
 
-    The datasets take turns, whatever their lengths, and each is shuffled anew for every pass.
+    The datasets take turns, whatever their lengths, and each is reshuffled for every epoch.
     """
 
     datasets: Sequence[DecodedScenes]
@@ -33,11 +33,11 @@ class Batches(Dataset[Sample]):
     def _sample(self, number: int) -> Sample:
         turn, which = divmod(number, len(self.datasets))
         dataset = self.datasets[which]
-        passes, position = divmod(turn, len(dataset))
-        scene = dataset[int(_order(self.seed, which, passes, len(dataset))[position])]
+        epoch, position = divmod(turn, len(dataset))
+        scene = dataset[int(_order(self.seed, which, epoch, len(dataset))[position])]
         return self.crop(scene, np.random.default_rng([self.seed, 0, number]))
 
 
 @functools.lru_cache(maxsize=16)
-def _order(seed: int, dataset: int, passes: int, length: int) -> np.ndarray:
-    return np.random.default_rng([seed, 1 + dataset, passes]).permutation(length)
+def _order(seed: int, dataset: int, epoch: int, length: int) -> np.ndarray:
+    return np.random.default_rng([seed, 1 + dataset, epoch]).permutation(length)

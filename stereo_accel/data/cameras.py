@@ -1,4 +1,4 @@
-"""What real cameras do to a scene, drawn at random. Pairs are `[2, 3, H, W]` in [0, 1]."""
+"""Random augmentations that imitate real cameras. Pairs are `[2, 3, H, W]` in [0, 1]."""
 
 import numpy as np
 import torch

@@ -19,20 +19,20 @@ A restoration crop from a scene with truth also has the `disparity` of its input
 """
 
 _JPEG_BLOCK = 16
-_BICUBIC_REACH = 2
+_BICUBIC_RADIUS = 2
 
 
 @dataclass(frozen=True)
 class UpscalingCrops:
-    """Low-resolution crops of `size`, with the pair that they were shrunk from."""
+    """Low-resolution crops of `size`, with the high-resolution pair as the target."""
 
     size: tuple[int, int]
     scale: int
     wide: bool = False
 
     def __call__(self, scene: Decoded, rng: Generator) -> Sample:
-        # With a margin, the crop is what cutting it from the whole shrunken image would give.
-        margin = min(_BICUBIC_REACH, _room(scene, self.size, self.scale) // 2)
+        # With a margin, the crop is the same as if it were cut from the whole downscaled image.
+        margin = min(_BICUBIC_RADIUS, _spare_pixels(scene, self.size, self.scale) // 2)
         height, width = ((side + 2 * margin) * self.scale for side in self.size)
         pair, disparity = _clean_pair(scene, height, width, self.wide, rng)
         inside = (..., slice(margin, margin + self.size[0]), slice(margin, margin + self.size[1]))
@@ -57,7 +57,7 @@ class JpegCrops:
 
     def __call__(self, scene: Decoded, rng: Generator) -> Sample:
         height, width = self.size
-        margin = min(_JPEG_BLOCK, _room(scene, self.size, 1))
+        margin = min(_JPEG_BLOCK, _spare_pixels(scene, self.size, 1))
         pair, disparity = _clean_pair(scene, height + margin, width + margin, self.wide, rng)
         quality = int(rng.choice(self.qualities))
         top, start = rng.integers(max(margin, 1), size=2)
@@ -75,7 +75,7 @@ class DisparityCrops:
     """Crops of `size` with the left view's disparity.
 
     Wide augmentation slides the right crop sideways, which moves the scene's disparities to a
-    random place inside `disparities`: a narrow, cheap range then serves every scene.
+    random place inside `disparities`, so every scene can be trained with a narrow, cheap range.
     """
 
     size: tuple[int, int]
@@ -101,7 +101,7 @@ class DisparityCrops:
         return {"left": pair[0], "right": pair[1], "target": disparity}
 
     def _shift(self, disparity: np.ndarray, zoom: float, rng: Generator) -> int:
-        known = _known(disparity)
+        known = _known_values(disparity)
         if known.size == 0:
             return 0
         lowest, highest = self.disparities
@@ -109,8 +109,8 @@ class DisparityCrops:
         return round(rng.uniform(min(limits), max(limits)))
 
 
-def _room(scene: Decoded, size: tuple[int, int], scale: int) -> int:
-    """The pixels to spare around a crop. A wider margin would enlarge, and blur, the truth."""
+def _spare_pixels(scene: Decoded, size: tuple[int, int], scale: int) -> int:
+    """How much larger the scene is than the crop. A wider margin would blur the target."""
     sides = zip(scene.views.shape[-2:], size, strict=True)
     return max(min(whole // scale - side for whole, side in sides), 0)
 
@@ -120,20 +120,23 @@ def _clean_pair(
 ) -> tuple[Tensor, Tensor | None]:
     """A pair to restore, and its disparity if the scene has one.
 
-    Truth lets the right crop follow the left's content, so that a narrow crop holds its matches.
+    With a known disparity, the right crop is shifted so that it shows the left crop's content.
     """
     shrink = 2 ** rng.random() if wide and rng.random() < 0.5 else 1.0
-    # A plain wall teaches a restorer little, so wide augmentation takes the busiest of three.
+    # A plain wall teaches little, so wide augmentation takes the most detailed of three windows.
     windows = [_window(scene, height, width, shrink, rng) for _ in range(3 if wide else 1)]
-    rows, columns = max(windows, key=lambda window: _busyness(scene.views[0, 1][window]))
+    rows, columns = max(windows, key=lambda window: _detail(scene.views[0, 1][window]))
     shift = 0
-    if scene.disparity is not None and (known := _known(scene.disparity[rows, columns])).size:
+    if (
+        scene.disparity is not None
+        and (known := _known_values(scene.disparity[rows, columns])).size
+    ):
         shift = round(np.median(known) + rng.uniform(-1, 1) * (columns.stop - columns.start) / 8)
     pair, disparity = _cut(scene, rows, columns, shift, (height, width))
     if rng.random() < 0.5:
         pair, disparity = pair.flip(-2), None if disparity is None else disparity.flip(-2)
     if rng.random() < 0.5:
-        # Mirrored, the right camera is on the left. Truth is the left view's, which so stays first.
+        # Mirroring swaps the views, unless there is a disparity map, which belongs to the first.
         pair = pair.flip(0, -1) if disparity is None else pair.flip(-1)
         disparity = None if disparity is None else -disparity.flip(-1)
     if not wide:
@@ -143,7 +146,7 @@ def _clean_pair(
         pair = cameras.misalign(pair, 1.0, rng)
     if rng.random() < 0.3:
         pair = cameras.expose_unequally(pair, 0.3 * rng.random(), rng)
-    # The noise is part of the target: a restorer should keep the grain that a good file holds.
+    # The noise is part of the target: a model should keep the grain of a clean photograph.
     if rng.random() < 0.4:
         pair = cameras.add_noise(pair, 0.015 * rng.random() ** 2, rng)
     if rng.random() < 0.25:
@@ -154,7 +157,7 @@ def _clean_pair(
 def _cut(
     scene: Decoded, rows: slice, columns: slice, shift: int, size: tuple[int, int]
 ) -> tuple[Tensor, Tensor | None]:
-    """A window at `size`, with the right view's up to `shift` further left, and its disparity."""
+    """Cut a window and its disparity, and resize both. The right view's is `shift` further left."""
     shift = min(max(shift, columns.stop - scene.views.shape[-1]), columns.start)
     shifted = slice(columns.start - shift, columns.stop - shift)
     views = np.stack([scene.views[0, :, rows, columns], scene.views[1, :, rows, shifted]])
@@ -166,7 +169,7 @@ def _cut(
     return pair, (disparity - shift) * (size[1] / views.shape[-1])
 
 
-def _known(disparity: np.ndarray) -> np.ndarray:
+def _known_values(disparity: np.ndarray) -> np.ndarray:
     cells = disparity[::4, ::4]
     return cells[np.isfinite(cells)]
 
@@ -182,7 +185,7 @@ def _unequal_cameras(pair: Tensor, rng: Generator) -> Tensor:
     return cameras.sharpen(pair, rng) if rng.random() < 0.2 else pair
 
 
-def _busyness(plane: np.ndarray) -> float:
+def _detail(plane: np.ndarray) -> float:
     return float(np.square(np.diff(plane[::2, ::2].astype(np.float32))).mean())
 
 
@@ -206,7 +209,7 @@ def _window(
 
 
 def _resize(views: np.ndarray, size: tuple[int, int]) -> Tensor:
-    # PyTorch resizes bytes as they are, but not the 16 bits of a deep file.
+    # PyTorch can resize uint8 images, but not uint16 ones.
     pair = torch.from_numpy(np.array(views, None if views.itemsize == 1 else np.float32, order="C"))
     if pair.shape[-2:] != size:
         pair = F.interpolate(pair, size, mode="bicubic", antialias=True)

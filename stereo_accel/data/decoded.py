@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from stereo_accel.io.pictures import OVERSHOOT
 
 
 class UnreadableSceneError(ValueError):
-    """A scene's file is damaged or gone. The message names it."""
+    """A scene's file is damaged or missing. The message names it."""
 
 
 def read_scene(scenes: Sequence[Scene], index: int) -> Scene:
@@ -30,17 +31,17 @@ class Decoded(NamedTuple):
     disparity: np.ndarray | None
 
 
+@dataclass(frozen=True)
 class DecodedScenes:
     """Scenes as arrays. Every process that shares `folder` shares the files and their pages.
 
-    A scene is kept only if the whole dataset at that size would fit in `budget` bytes.
+    A scene is cached only if a whole dataset of scenes of its size would fit in `budget` bytes.
     """
 
-    def __init__(
-        self, scenes: Sequence[Scene], folder: Path | None, budget: float, *, with_disparity: bool
-    ) -> None:
-        self.scenes, self.folder, self.budget = scenes, folder, budget
-        self.with_disparity = with_disparity
+    scenes: Sequence[Scene]
+    folder: Path | None
+    budget: float
+    with_disparity: bool
 
     def __len__(self) -> int:
         return len(self.scenes)
@@ -53,7 +54,7 @@ class DecodedScenes:
             disparity = np.load(disparity_file, mmap_mode="r") if self.with_disparity else None
             return Decoded(np.load(views_file, mmap_mode="r"), disparity)
         decoded = self._decode(index)
-        # The views mark an entry as whole, so they are written last.
+        # The views' file shows that an entry is complete, so it is written last.
         arrays = {disparity_file: decoded.disparity, views_file: decoded.views}
         files = {path: array for path, array in arrays.items() if array is not None}
         if sum(array.nbytes for array in files.values()) * len(self) <= self.budget:
@@ -80,7 +81,7 @@ class DecodedScenes:
 
 
 def _as_integers(views: torch.Tensor) -> np.ndarray:
-    """Bytes where they lose nothing. `views` is overwritten."""
+    """uint8 if that is lossless, and otherwise uint16. `views` is overwritten."""
     levels = views.float().clamp_(0, 1).mul_(255).numpy()
     whole = np.rint(levels)
     if np.abs(levels - whole).max() < 0.5 / 257:

@@ -93,7 +93,7 @@ def jpeg(image: Tensor, quality: int, chroma: Chroma = "4:2:0") -> tuple[Tensor,
 
 
 def jpeg_encoder() -> str:
-    """The library behind `jpeg`. Encoders differ in what they make of one quality."""
+    """The library behind `jpeg`. Encoders give different results at the same quality."""
     flavours = [n for n in ("mozjpeg", "libjpeg_turbo") if n in features.get_supported_features()]
     name, feature = (flavours[0].replace("_", "-"), flavours[0]) if flavours else ("libjpeg", "jpg")
     return f"{name} {features.version(feature)} in Pillow {features.version('pil')}"

@@ -18,7 +18,7 @@ MIDDLEBURY_HELD_OUT = {
     "validation": ("pipes", "teddy"),
     "test": ("motorcycle", "cones", "reindeer"),
 }
-# These benchmarks' own test sets have no public truth, so a part of the rest is held out.
+# These test sets have no public ground truth, so part of the training set is held out.
 KITTI_TRAINING_FRAMES = 160
 ETH3D_HELD_OUT = "playground"
 
@@ -39,10 +39,10 @@ class Tree:
     @cached_property
     def _paths(self) -> list[str]:
         paths = []
-        # Not resolved: a link's own name, such as frames_cleanpass, is the one that counts.
+        # Links are not resolved, because layouts depend on names such as frames_cleanpass.
         top = os.path.normpath(self.root.absolute())
         for folder, folders, names in os.walk(top, followlinks=True):
-            folders[:] = [name for name in folders if _worth_entering(Path(folder, name))]
+            folders[:] = [name for name in folders if _should_search(Path(folder, name))]
             prefix = Path(folder).as_posix()
             paths += [f"{prefix}/{name}" for name in names if not name.startswith(".")]
         return paths
@@ -63,12 +63,12 @@ class Tree:
         return next((folder / listing[n.lower()] for n in names if n.lower() in listing), None)
 
     def expect(self, folder: Path, *names: str) -> Path:
-        """As `find`, or else where the file should be, for an error to name."""
+        """Like `find`, but if nothing is found, the path that an error should name."""
         return self.find(folder, *names) or folder / names[0]
 
 
-def _worth_entering(folder: Path) -> bool:
-    """A link back to a folder above it would repeat the scenes there."""
+def _should_search(folder: Path) -> bool:
+    """Skip hidden folders, and links to a parent folder, which would repeat its scenes."""
     if folder.name.startswith((".", "__MACOSX")):
         return False
     return not (folder.is_symlink() and any(map(folder.samefile, folder.parents)))
@@ -96,10 +96,6 @@ def _has_disparity(path: Path) -> Tensor:
     return ~torch.isnan(io.read_disparity(path))
 
 
-def _negated_disparity(path: Path) -> Tensor:
-    return -io.read_disparity(path)
-
-
 def _middlebury(tree: Tree) -> Found:
     for files in (*_two_views(tree), *_middlebury_2005(tree), *_middlebury_2003(tree)):
         name = files.name.lower()
@@ -115,7 +111,7 @@ def _eth3d(tree: Tree) -> Found:
 
 
 def _two_views(tree: Tree) -> Iterator[SceneFiles]:
-    """Middlebury's form since 2014. ETH3D has it too, with its truth in an archive of its own."""
+    """Middlebury's layout since 2014. ETH3D shares it, but has its truth in a separate archive."""
     for left in tree.search(r"im0\.png"):
         folder = left.parent
         if tree.find(folder, "im6.png"):
@@ -130,7 +126,7 @@ def _two_views(tree: Tree) -> Iterator[SceneFiles]:
 
 
 def _middlebury_2005(tree: Tree) -> Iterator[SceneFiles]:
-    """And 2006. Of a scene's nine lightings, the one that its two-view archive holds."""
+    """The 2005 and 2006 sets. Of nine lightings, take the one that the two-view archive has."""
 
     def scene(left: Path) -> Path:
         lit = re.search(r"/Illum\d/Exp\d$", left.parent.as_posix(), re.IGNORECASE)
@@ -147,7 +143,7 @@ def _middlebury_2005(tree: Tree) -> Iterator[SceneFiles]:
 
 
 def _middlebury_2003(tree: Tree) -> Iterator[SceneFiles]:
-    """And 2001. As PNG, or as PPM and PGM."""
+    """The 2001 and 2003 sets, as PNG or as PPM and PGM."""
     lefts = tree.search(r"im2\.(png|ppm)")
     for left in _best_of_each(lefts, lambda p: p.parent, lambda p: (p.suffix.lower(),)):
         folder = left.parent
@@ -160,13 +156,13 @@ def _middlebury_2003(tree: Tree) -> Iterator[SceneFiles]:
 
 
 def _disparity_of_2005(path: Path) -> Tensor:
-    """Every size stores the full size's disparity, and the full size is about 1330 wide."""
+    """Reduced copies store the disparity of the full size, which is about 1330 pixels wide."""
     stored = io.read_disparity(path, scale=1)
     return stored / max(round(1330 / stored.shape[1]), 1)
 
 
 def _disparity_of_2003(path: Path) -> Tensor:
-    """Likewise from a width of 1800. 2001's scenes, 430 to 435 wide, store eighths of a pixel."""
+    """The full width here is 1800. The 2001 scenes, 430 to 435 wide, store eighths of a pixel."""
     stored = io.read_disparity(path, scale=1)
     width = stored.shape[1]
     return stored / (8 if 430 <= width <= 435 else max(round(1800 / width), 1))
@@ -186,7 +182,7 @@ def _ipassr(tree: Tree) -> Found:
         yield SceneFiles(name, left, tree.expect(left.parent, "hr1.png")), _HELD_OUT
     patches = tree.search(r"patches_x\d/[^/]+/hr0\.png")
     sets = sorted({left.parents[1].name for left in patches})
-    if len(sets) > 1:  # cut from the same pictures, and the smaller are too small for the larger
+    if len(sets) > 1:  # both are cut from the same images, and x2 patches are too small for x4
         warnings.warn(f"{tree.root} holds {' and '.join(sets)}: taking the last", stacklevel=3)
     for left in patches:
         if left.parents[1].name == sets[-1]:
@@ -195,7 +191,7 @@ def _ipassr(tree: Tree) -> Found:
 
 
 def _kitti(tree: Tree, views: dict[str, str], suffix: str) -> Found:
-    """`views` holds each folder of left views with that of the right ones, the best first."""
+    """`views` maps each folder of left views to that of the right views, the preferred first."""
     lefts = tree.search(rf"training/({'|'.join(views)})/\d+_10\.png")
     for left in _best_of_each(
         lefts,
@@ -205,8 +201,8 @@ def _kitti(tree: Tree, views: dict[str, str], suffix: str) -> Found:
         base = left.parents[1]
         maps: Maps = {}
         for kind, name, reader in [
-            ("disparity", f"disp_noc{suffix}", io.read_disparity),  # unless the next is there
-            ("disparity", f"disp_occ{suffix}", io.read_disparity),
+            ("disparity", f"disp_noc{suffix}", io.read_disparity),
+            ("disparity", f"disp_occ{suffix}", io.read_disparity),  # preferred, so it comes later
             ("non_occluded", f"disp_noc{suffix}", _has_disparity),
             *([("foreground", "obj_map", _is_not_black)] if suffix else []),
         ]:
@@ -218,7 +214,7 @@ def _kitti(tree: Tree, views: dict[str, str], suffix: str) -> Found:
 
 
 def _scene_flow(tree: Tree) -> Found:
-    """Each frame once: from the clean pass if it is there, and as PNG if it is."""
+    """Take each frame once, preferring the clean pass to the final one, and PNG to WebP."""
     lefts = tree.search(r"[^/]*frames_(clean|final)pass[^/]*/(.*/)?left/\d+\.(png|webp)")
     if not lefts:
         yield from _flying_things_subset(tree)
@@ -229,17 +225,14 @@ def _scene_flow(tree: Tree) -> Found:
         lambda path: ("final" in clips[path.parent][0].lower(), path.suffix.lower()),
     ):
         _, clip, truths = clips[left.parent]
-        files = SceneFiles(
-            "-".join((*clip, left.stem)),
-            left,
-            tree.expect(left.parents[1] / "right", left.name),
-            {"disparity": (tree.expect(truths, f"{left.stem}.pfm"), io.read_disparity)},
-        )
+        right = tree.expect(left.parents[1] / "right", left.name)
+        maps: Maps = {"disparity": (tree.expect(truths, f"{left.stem}.pfm"), io.read_disparity)}
+        files = SceneFiles("-".join((*clip, left.stem)), left, right, maps)
         yield files, _HELD_OUT if "TEST" in map(str.upper, clip) else ("train",)
 
 
 def _scene_flow_clip(lefts: Path) -> tuple[str, tuple[str, ...], Path]:
-    """A folder of left views' pass, its place within that, and the folder of its truth."""
+    """For a folder of left views: its render pass, its path in that, and its truth's folder."""
     frames = re.compile(r"frames_(clean|final)pass.*", re.IGNORECASE)
     top = next(folder for folder in lefts.parents if frames.search(folder.name))
     places = [
@@ -257,23 +250,15 @@ def _scene_flow_clip(lefts: Path) -> tuple[str, tuple[str, ...], Path]:
 def _flying_things_subset(tree: Tree) -> Found:
     """The DispNet and FlowNet 2.0 subset, which stores the left view's disparity negated."""
     for left in tree.search(r"(train|val)/image_clean/left/\d+\.png"):
-        part = left.parents[2]
-        files = SceneFiles(
-            f"{part.name}-{left.stem}",
-            left,
-            tree.expect(left.parents[1] / "right", left.name),
-            {
-                "disparity": (
-                    tree.expect(part / "disparity/left", f"{left.stem}.pfm"),
-                    _negated_disparity,
-                )
-            },
-        )
+        part, right = left.parents[2], tree.expect(left.parents[1] / "right", left.name)
+        truth = tree.expect(part / "disparity/left", f"{left.stem}.pfm")
+        maps: Maps = {"disparity": (truth, partial(io.read_disparity, scale=-1))}
+        files = SceneFiles(f"{part.name}-{left.stem}", left, right, maps)
         yield files, ("train",) if part.name.lower() == "train" else _HELD_OUT
 
 
 def _folder(tree: Tree) -> Found:
-    """A folder that is not divided into splits is all of them."""
+    """If the folder has no subfolders for splits, every split gets all of its scenes."""
     splits = ("train", *_HELD_OUT)
     suffixes = (".png", *io.disparity.SUFFIXES)
     bases = [(tree.expect(tree.root, split), (split,)) for split in splits]

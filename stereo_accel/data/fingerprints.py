@@ -18,27 +18,27 @@ from stereo_accel.data.scene import Scene
 from stereo_accel.data.stored import SceneFiles, StoredScenes
 
 _BLOCK, _BLOCKS = 16_384, 4
-_SCENES_OF_UNKNOWN_COST = 8
+_SAMPLED_SCENES = 8
 
 
 def fingerprints(scenes: Sequence[Scene]) -> Tensor:
-    """An int64 for each scene, which is 0 for one that was not looked at."""
+    """An int64 for each scene, which is 0 for one that was not sampled."""
     if isinstance(scenes, StoredScenes):
-        with ThreadPoolExecutor(16) as pool:  # on a network disk, the time goes in waiting
+        with ThreadPoolExecutor(16) as pool:  # a network disk has high latency
             return torch.tensor(list(pool.map(_of_files, scenes.files)))
     if isinstance(scenes, list | tuple):
         return torch.tensor([_of_scene(scene) for scene in scenes])
-    if isinstance(scenes, GeneratedScenes):  # whose rounding may differ between machines
+    if isinstance(scenes, GeneratedScenes):  # their pixels may round differently elsewhere
         return torch.tensor([_digest([f"{scenes.name} {i}".encode()]) for i in range(len(scenes))])
     found = torch.zeros(len(scenes), dtype=torch.int64)
-    for index in spread(len(scenes), _SCENES_OF_UNKNOWN_COST):
+    for index in spread(len(scenes), _SAMPLED_SCENES):
         first, second = (_of_scene(read_scene(scenes, index)) for _ in range(2))
-        found[index] = first if first == second else 0  # it may be cropped at random, say
+        found[index] = first if first == second else 0  # a dataset may crop at random
     return found
 
 
 def spread(length: int, most: int) -> list[int]:
-    """Up to `most` indices, evenly apart."""
+    """Up to `most` indices, evenly spaced."""
     return np.linspace(0, length - 1, min(length, most)).round().astype(int).tolist()
 
 
@@ -63,7 +63,7 @@ def _excerpt(path: Path) -> bytes:
                 blocks.append(file.read(_BLOCK))
             return b"".join(blocks)
     except OSError:
-        return b""  # whoever decodes it says what is wrong
+        return b""  # decoding the scene will report the error
 
 
 def _digest(parts: Iterable[bytes]) -> int:

@@ -20,10 +20,10 @@ from stereo_accel.data.textures import textures
 
 Array = NDArray[np.floating[Any]]
 Outline = Callable[[Array, Array], Array]
-"""From offsets to a surface's centre, the distance in pixels inside its edge."""
+"""Maps offsets from a surface's centre to the distance in pixels inside its edge."""
 
 Paint = Callable[[Array, Array], Array]
-"""From the same offsets, RGB."""
+"""Maps the same offsets to RGB."""
 
 _OUTDOOR_SHARE = 0.4
 
@@ -71,7 +71,7 @@ class GeneratedScenes(Sequence[Scene]):
 @dataclass(frozen=True)
 class _Surface:
     centre: tuple[float, float]
-    reach: tuple[float, float]
+    extent: tuple[float, float]
     """Half the width and height of a box around it."""
     disparity: float
     slope: tuple[float, float]
@@ -80,7 +80,7 @@ class _Surface:
 
 
 def _room(rng: Generator, height: int, width: int) -> list[_Surface]:
-    """Slanted cut-outs before a wall and floor, from far to near."""
+    """Slanted cut-outs in front of a wall and floor, from far to near."""
     far = rng.uniform(4, 16)
     near = rng.uniform(far + 12, 52)
     middle, everywhere = (width / 2, height / 2), (2.0 * width, 2.0 * height)
@@ -93,11 +93,11 @@ def _room(rng: Generator, height: int, width: int) -> list[_Surface]:
     count = 2 + int(rng.uniform(1.5, 6) * height * width / 1e4)
     for disparity in np.sort(rng.uniform(far, near, count)).tolist():
         radius = 12 * 9 ** rng.random()
-        outline, reach = _outline(rng, radius)
+        outline, extent = _outline(rng, radius)
         steepest = min(0.25, 7 / radius) * rng.random()
         slope = (rng.uniform(-1, 1) * steepest / 2, rng.uniform(-1, 1) * steepest / 2)
         centre = (rng.uniform(0, width), rng.uniform(0, height))
-        surfaces.append(_Surface(centre, reach, disparity, slope, outline, _paint(rng)))
+        surfaces.append(_Surface(centre, extent, disparity, slope, outline, _paint(rng)))
     return surfaces
 
 
@@ -116,10 +116,10 @@ def _outdoors(rng: Generator, height: int, width: int) -> list[_Surface]:
             surfaces.append(_house_fronts(rng, middle, side, rise))
     count = 2 + int(rng.uniform(1, 3) * height * width / 1e4)
     for drop in np.sort(rng.random(count) ** 2.5 * (height - horizon)).tolist():
-        outline, reach = _outline(rng, (12 + 0.2 * drop) * 3.5 ** rng.random())
-        centre = (rng.uniform(0, width), horizon + drop - rng.uniform(0.5, 1) * reach[1])
-        slope = (rng.uniform(-1, 1) * min(0.1, min(rise * drop, 4) / reach[0]), 0.0)
-        surfaces.append(_Surface(centre, reach, rise * drop, slope, outline, _paint(rng)))
+        outline, extent = _outline(rng, (12 + 0.2 * drop) * 3.5 ** rng.random())
+        centre = (rng.uniform(0, width), horizon + drop - rng.uniform(0.5, 1) * extent[1])
+        slope = (rng.uniform(-1, 1) * min(0.1, min(rise * drop, 4) / extent[0]), 0.0)
+        surfaces.append(_Surface(centre, extent, rise * drop, slope, outline, _paint(rng)))
     return surfaces
 
 
@@ -129,16 +129,16 @@ def _house_fronts(
     """A wall along one `side` of the road, which runs to the `vanishing` point."""
     slope = min(rise * rng.uniform(0.15, 0.6), 50 / vanishing[0])
     roof = rng.uniform(0.1, 1)
-    reach = (2 * vanishing[0], 4 * vanishing[1])
+    extent = (2 * vanishing[0], 4 * vanishing[1])
 
     def outline(x: Array, y: Array) -> Array:
         return y + roof * side * x
 
-    return _Surface(vanishing, reach, 0.0, (side * slope, 0.0), outline, _paint(rng))
+    return _Surface(vanishing, extent, 0.0, (side * slope, 0.0), outline, _paint(rng))
 
 
 def _sky(rng: Generator) -> Paint:
-    """Anything from burnt out to a clear gradient."""
+    """A sky, from overexposed white to a blue gradient."""
     colour = rng.uniform(0.6, 1.15) + rng.uniform(-0.05, 0.2) * np.array([-1, 0, 1])
     base, haze = colour.astype(np.float32)[:, None, None], rng.uniform(0, 0.001)
     return lambda x, y: base + haze * y
@@ -191,8 +191,8 @@ def _outline(rng: Generator, radius: float) -> tuple[Outline, tuple[float, float
             return inside - depth * short * (1 + np.sin(lobes * np.arctan2(v, u)))
         return inside
 
-    reach = (abs(cos) * long + abs(sin) * short + 2, abs(sin) * long + abs(cos) * short + 2)
-    return outline, reach
+    extent = (abs(cos) * long + abs(sin) * short + 2, abs(sin) * long + abs(cos) * short + 2)
+    return outline, extent
 
 
 def _paint(rng: Generator) -> Paint:
@@ -227,10 +227,10 @@ def _render(
     nearest = np.full((height, width), -np.inf, np.float32)
     owner = np.zeros((height, width), np.int32)
     for index, surface in enumerate(surfaces):
-        (slope_x, slope_y), (reach_x, reach_y) = surface.slope, surface.reach
+        (slope_x, slope_y), (extent_x, extent_y) = surface.slope, surface.extent
         centre_x, centre_y = surface.centre[0] - view * surface.disparity, surface.centre[1]
-        reach_x += abs(slope_x) * reach_x + abs(slope_y) * reach_y
-        rows, columns = _span(centre_y, reach_y, height), _span(centre_x, reach_x, width)
+        extent_x += abs(slope_x) * extent_x + abs(slope_y) * extent_y
+        rows, columns = _span(centre_y, extent_y, height), _span(centre_x, extent_x, width)
         x, y = np.meshgrid(
             np.arange(columns.start, columns.stop, dtype=np.float32) - centre_x,
             np.arange(rows.start, rows.stop, dtype=np.float32) - centre_y,
@@ -248,6 +248,6 @@ def _render(
     return image, nearest, owner
 
 
-def _span(centre: float, reach: float, length: int) -> slice:
-    start = min(max(int(centre - reach), 0), length)
-    return slice(start, min(max(int(centre + reach) + 1, start), length))
+def _span(centre: float, extent: float, length: int) -> slice:
+    start = min(max(int(centre - extent), 0), length)
+    return slice(start, min(max(int(centre + extent) + 1, start), length))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -9,16 +10,20 @@ from stereo_accel.data.finders import FINDERS, Tree
 from stereo_accel.data.generated import GeneratedScenes
 from stereo_accel.data.scene import Scene
 from stereo_accel.data.stored import StoredScenes
+from stereo_accel.io import read_disparity
 
 Split = Literal["train", "validation", "test", "all"]
 LAYOUTS = tuple(sorted([*FINDERS, "generated"]))
 
-_GENERATED_COUNTS = {"train": 400, "validation": 4, "test": 8, "all": 400}
-_GENERATED_SEEDS = {"train": 0, "validation": 1, "test": 2, "all": 0}
+_GENERATED = {"train": (400, 0), "validation": (4, 1), "test": (8, 2), "all": (400, 0)}
 
 
 def open_dataset(
-    layout: str, root: Path | str | None = None, split: Split = "train"
+    layout: str,
+    root: Path | str | None = None,
+    split: Split = "train",
+    *,
+    truth_scale: float | None = None,
 ) -> Sequence[Scene]:
     """Find one split of a dataset, in the folders that its archives unpack to.
 
@@ -26,9 +31,11 @@ def open_dataset(
         layout: One of `LAYOUTS`, such as `"kitti2015"`.
         root: A folder that holds the dataset, at any depth. `"generated"` needs none.
         split: `"train"`, `"validation"`, `"test"` or `"all"`.
+        truth_scale: What the stored disparity is divided by to give pixels, such as 100, or -1 if
+            it is negated. By default it is the layout's own.
 
     Returns:
-        A sequence of `Scene`s, each read when it is asked for. `DataLoader` takes it as it is.
+        A sequence of `Scene`s, each read from disk when it is indexed. It works with `DataLoader`.
 
     Example:
         >>> from stereo_accel.data import open_dataset
@@ -40,7 +47,8 @@ def open_dataset(
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {LAYOUTS}, got {layout!r}")
     if layout == "generated":
-        return GeneratedScenes(_GENERATED_COUNTS[split], seed=_GENERATED_SEEDS[split])
+        count, seed = _GENERATED[split]
+        return GeneratedScenes(count, seed=seed)
     if root is None:
         raise ValueError(f"the {layout} dataset needs the folder that holds it")
     root = Path(root).expanduser()
@@ -64,9 +72,11 @@ def open_dataset(
             f"of the other splits, {others}"
         )
     for scene in files:
+        if truth_scale is not None and (truth := scene.maps.get("disparity")):
+            scene.maps["disparity"] = truth[0], partial(read_disparity, scale=truth_scale)
         for path in (scene.right, *(path for path, _ in scene.maps.values())):
             if not path.is_file():
                 raise FileNotFoundError(
-                    f"{path} is missing: put it back, or remove {scene.left}, which it belongs with"
+                    f"{path} is missing: restore it, or remove {scene.left} from the dataset"
                 )
     return StoredScenes(files, f"{layout} {split}")

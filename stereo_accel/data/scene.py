@@ -20,7 +20,7 @@ class Scene:
     tensors have a batch axis in front.
 
     Args:
-        name: What reports call it.
+        name: The scene's name in reports and errors.
         left: RGB floats in [0, 1], `[3, H, W]`.
         right: The same.
         disparity: In pixels, `[H, W]`, NaN where it is unknown.
@@ -67,7 +67,7 @@ class RandomCrops(Sequence[Scene]):
 
     Args:
         scenes: Any sequence of `Scene`s.
-        size: The windows' height and width. Their places come from PyTorch's generator.
+        size: The windows' height and width. Their positions come from PyTorch's generator.
 
     Example:
         >>> from stereo_accel.data import RandomCrops, Scene

@@ -1,4 +1,4 @@
-"""Scenes that stay on disk until they are asked for."""
+"""Scenes that stay on disk until they are indexed."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -38,11 +38,12 @@ class SceneFiles:
         return Scene(self.name, left, right, **maps)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class StoredScenes(Sequence[Scene]):
     """What `open_dataset` returns for a folder."""
 
-    def __init__(self, files: list[SceneFiles], name: str) -> None:
-        self.files, self.name = files, name
+    files: list[SceneFiles]
+    name: str
 
     def __len__(self) -> int:
         return len(self.files)
@@ -54,14 +55,14 @@ class StoredScenes(Sequence[Scene]):
 
 
 def with_truth(scenes: Sequence[Scene]) -> Sequence[Scene]:
-    """Leave out the scenes that have no true disparity, as some of Middlebury's have not.
+    """Leave out the scenes that have no true disparity, as some of Middlebury's do not.
 
     Args:
         scenes: What `open_dataset` returns, or a list. Any other sequence is returned as it is,
-            because finding out would mean making every scene.
+            because checking it would mean loading every scene.
 
     Returns:
-        The other scenes, still unread. A warning names those left out; if all are, it is an error.
+        The remaining scenes. A warning names the others. If none remains, this raises an error.
 
     Example:
         >>> from stereo_accel.data import Scene, with_truth

@@ -15,7 +15,7 @@ _TEXTURE_SIZE = 256
 
 @functools.cache
 def textures() -> list[torch.Tensor]:
-    """Zero-mean `[1, 3, H, W]` textures: photographs at two sizes, noise, stripes and litter."""
+    """Zero-mean `[1, 3, H, W]` textures: photographs at two sizes, noise, stripes and shapes."""
     import skimage.data
 
     images = []
@@ -34,11 +34,11 @@ def textures() -> list[torch.Tensor]:
         if patterned:
             noise = np.tanh(12 * np.sin(rng.uniform(1, 3) * noise))
         images.append(torch.from_numpy(0.16 * noise[:1] + 0.05 * noise[1:]).float()[None])
-    images += [_litter(rng) for _ in range(10)]
+    images += [_dead_leaves(rng) for _ in range(10)]
     return [(image - image.mean((2, 3), keepdim=True)).contiguous() for image in images]
 
 
-def _litter(rng: Generator) -> torch.Tensor:
+def _dead_leaves(rng: Generator) -> torch.Tensor:
     """Overlapping shapes of every size, with shadows: like leaves, stones or a distant town."""
     side, count = 2 * _TEXTURE_SIZE, 4000
     canvas = Image.new("RGB", (side, side), (128, 128, 128))

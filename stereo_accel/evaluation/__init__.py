@@ -1,4 +1,4 @@
-"""Scores models on datasets, beside their baselines. Each function returns a JSON-able report."""
+"""Scores models and their baselines on datasets. Each function returns its report as a dict."""
 
 from stereo_accel.evaluation.analysis import analyse
 from stereo_accel.evaluation.disparity import evaluate_disparity

@@ -1,4 +1,4 @@
-"""How much a dataset's patches have in common, within a view and across views."""
+"""How similar a dataset's patches are, within a view and across views."""
 
 from collections.abc import Iterable
 

@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from stereo_accel import metrics
 from stereo_accel.data import Scene
+from stereo_accel.data.units import check_result_scale, check_truth_scale
 from stereo_accel.evaluation.saved import SavedResults
 from stereo_accel.evaluation.sgbm import fill_holes, semi_global_matching
 from stereo_accel.evaluation.tally import Report, Tally
 from stereo_accel.inference import Matcher
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 
-USUAL_RANGE = range(192)
+DEFAULT_RANGE = range(192)
 
 
 def evaluate_disparity(
@@ -27,12 +28,14 @@ def evaluate_disparity(
 ) -> Report:
     """EPE, bad-pixel rates and D1, on all pixels with truth and on the non-occluded ones.
 
+    Truth or results with the wrong scale or sign raise `ValueError`.
+
     Args:
         scenes: Pairs with their true disparity.
-        matcher: A `Matcher`, any module that one takes, or saved results. Holes in those are
+        matcher: A `Matcher`, any module that it accepts, or saved results. Their holes are
             filled, and their `density` is the percentage of pixels that had a value.
         sgbm: Adds OpenCV's matcher as a baseline.
-        pooled: Weighs each pixel alike, as KITTI does, instead of each scene.
+        pooled: Averages over pixels, as KITTI does, instead of over scenes.
         within_range: Leaves out pixels whose truth is out of range, as papers do on Scene Flow.
         disparities: The range to search: by default the matcher's, or 0 to 192 if it has none.
 
@@ -47,23 +50,30 @@ def evaluate_disparity(
         ['model', 'model, non-occluded']
     """
     source = Matcher(matcher) if isinstance(matcher, nn.Module) else matcher
-    tally, levels = Tally(), disparities or getattr(source, "range", None) or USUAL_RANGE
+    tally, levels = Tally(), disparities or getattr(source, "range", None) or DEFAULT_RANGE
+    builtin = isinstance(getattr(source, "model", None), CostVolumeNetwork)
     for scene in scenes:
         with tally.scoring(scene):
             if (truth := scene.disparity) is None:
                 raise ValueError("it has no true disparity to score against")
+            check_truth_scale(scene)
             if within_range:
-                truth = _only(truth, (truth >= levels.start) & (truth < levels.stop))
+                truth = _masked(truth, (truth >= levels.start) & (truth < levels.stop))
             maps = {"SGBM": semi_global_matching(scene.left, scene.right, levels)} if sgbm else {}
             if isinstance(source, SavedResults):
                 found = source.disparity(scene)
-                maps["model"] = _dense(found)
+                check_result_scale(found, truth, saved=True)
+                # Fill holes along rows, and then empty rows along columns.
+                maps["model"] = fill_holes(fill_holes(found).T).T
             else:
-                views = source.prepare(scene.left, scene.right)
-                maps["model"] = source.match(*views, levels)[0].cpu()
+                # With no range, a user's map is not clamped, so a wrong sign still shows.
+                searched = levels if builtin or levels.start < 0 else None
+                found = source.match(*source.prepare(scene.left, scene.right), searched)[0].cpu()
+                check_result_scale(found, truth, saved=False)
+                maps["model"] = found.clamp(levels.start, levels.stop - 1)
             regions = {"": truth}
             if scene.non_occluded is not None:
-                regions[", non-occluded"] = _only(truth, scene.non_occluded)
+                regions[", non-occluded"] = _masked(truth, scene.non_occluded)
             for region, known in regions.items():
                 for name, disparity in maps.items():
                     _score(tally, name + region, disparity, known, scene.foreground, pooled)
@@ -75,20 +85,15 @@ def evaluate_disparity(
         "; EPE in pixels, the rest in percent"
     )
     if isinstance(source, SavedResults):
-        protocol += "; holes filled from the farther side"
-    elif isinstance(getattr(source, "model", None), CostVolumeNetwork):
+        protocol += "; holes filled from the background side"
+    elif builtin:
         protocol += "; costs read around their peak, with no alignment or filling"
     if sgbm:
         protocol += "; SGBM is OpenCV's, with holes filled"
     return tally.report(task="disparity", protocol=protocol, model=source.describe())
 
 
-def _dense(disparity: Tensor) -> Tensor:
-    """Holes filled along rows, and empty rows along columns."""
-    return fill_holes(fill_holes(disparity.nan_to_num(torch.inf)).T).T
-
-
-def _only(truth: Tensor, mask: Tensor) -> Tensor:
+def _masked(truth: Tensor, mask: Tensor) -> Tensor:
     return truth.masked_fill(~mask, torch.nan)
 
 
@@ -111,5 +116,5 @@ def _score(
     add(scores | {"D1": metrics.d1(disparity, truth)}, truth)
     if foreground is not None:
         for name, mask in ("D1 bg", ~foreground), ("D1 fg", foreground):
-            part = _only(truth, mask)
+            part = _masked(truth, mask)
             add({name: metrics.d1(disparity, part)}, part)

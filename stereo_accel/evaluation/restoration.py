@@ -3,14 +3,14 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from stereo_accel import metrics
 from stereo_accel.data import Scene, degrade
-from stereo_accel.evaluation.disparity import USUAL_RANGE
+from stereo_accel.evaluation.disparity import DEFAULT_RANGE
 from stereo_accel.evaluation.saved import SavedResults
 from stereo_accel.evaluation.tally import Report, Tally
 from stereo_accel.inference import Enhancer, Matcher, Upscaler
@@ -28,7 +28,7 @@ _GAIN = "second view"
 
 @dataclass(frozen=True)
 class Perceptual:
-    """The networks behind LPIPS and SCORE, on one device.
+    """The networks that compute LPIPS and SCORE, on one device.
 
     Args:
         lpips: What `sa.losses.load_lpips` returns.
@@ -57,7 +57,7 @@ class Perceptual:
     @property
     def levels(self) -> range:
         """The disparities that are searched."""
-        return self.matcher.range or USUAL_RANGE
+        return self.matcher.range or DEFAULT_RANGE
 
     def _match(self, pair: Tensor) -> Tensor:
         return self.matcher.match(*self.matcher.prepare(pair[0], pair[1]), self.levels)
@@ -71,15 +71,15 @@ def evaluate_upscale(
     perceptual: Perceptual | None = None,
     second_view: bool = True,
 ) -> Report:
-    """Shrink each scene as MATLAB does, upscale it again, and score it beside bicubic.
+    """Downscale each scene as MATLAB does, upscale it again, and compare that with bicubic.
 
     Args:
         scenes: The true pairs.
-        upscaler: An `Upscaler`, any module that one takes, or saved results with their scale.
+        upscaler: An `Upscaler`, any module that it accepts, or saved results with their scale.
         protocol: Score "both" views, or the "left" one without its first 64 columns.
         perceptual: Adds LPIPS and SCORE.
-        second_view: Adds the left view's gain in PSNR from the real right view, over being given
-            the left view twice. The model then runs twice.
+        second_view: Adds how much PSNR the left view loses if the right view is replaced by a copy
+            of it. The model then runs twice.
 
     Returns:
         The protocol, the model, and each score under `["results"][row]` and by scene.
@@ -101,10 +101,11 @@ def evaluate_upscale(
         with tally.scoring(scene):
             truth = degrade.crop_to_multiple(_rounded((scene.left, scene.right)), scale)
             small = degrade.downscale(truth, scale)
+            bicubic = degrade.upscale_bicubic(small, scale)
             output, gain = _restore(source, scene, small, truth, protocol, second_view)
-            outputs = {"bicubic": degrade.upscale_bicubic(small, scale), "model": output}
-            for (row, pair), more in zip(outputs.items(), (_none_of(gain), gain), strict=True):
-                tally.add(row, _fidelity(pair, truth, protocol) | more)
+            tally.add("bicubic", _fidelity(bicubic, truth, protocol) | dict.fromkeys(gain, 0))
+            tally.add("model", _fidelity(output, truth, protocol) | gain)
+            outputs = {"bicubic": bicubic, "model": output}
             _add_perceptual(tally, perceptual, outputs, truth)
     return _report(tally, "upscale", source, f"x{scale} from MATLAB bicubic", protocol, perceptual)
 
@@ -118,11 +119,11 @@ def evaluate_enhance(
     perceptual: Perceptual | None = None,
     second_view: bool = True,
 ) -> Report:
-    """Compress each scene at each JPEG quality, enhance it, and score it beside the JPEG.
+    """Compress each scene at each JPEG quality, enhance it, and compare that with the JPEG.
 
     Args:
         scenes: The true pairs.
-        enhancer: An `Enhancer`, any module that one takes, or saved results of one quality.
+        enhancer: An `Enhancer`, any module that it accepts, or saved results of one quality.
         qualities: From 1 to 100.
         chroma: JPEG's subsampling: "4:2:0", "4:2:2" or "4:4:4".
         perceptual: Adds LPIPS and SCORE.
@@ -149,12 +150,10 @@ def evaluate_enhance(
                 views, sizes = zip(*(degrade.jpeg(v, quality, chroma) for v in truth), strict=True)
                 rate, compressed = 8 * sum(sizes) / truth[:, 0].numel(), torch.stack(views)
                 output, gain = _restore(source, scene, compressed, truth, "both", second_view)
-                for name, pair, more in (
-                    ("JPEG", compressed, _none_of(gain)),
-                    ("model", output, gain),
-                ):
-                    outputs[f"{name} q{quality}"] = pair
-                    tally.add(f"{name} q{quality}", {"bpp": rate} | _per_view(pair, truth) | more)
+                jpeg, model = (_fidelity(pair, truth, "both") for pair in (compressed, output))
+                tally.add(f"JPEG q{quality}", {"bpp": rate} | jpeg | dict.fromkeys(gain, 0))
+                tally.add(f"model q{quality}", {"bpp": rate} | model | gain)
+                outputs |= {f"JPEG q{quality}": compressed, f"model q{quality}": output}
             _add_perceptual(tally, perceptual, outputs, truth)
     encoder = degrade.jpeg_encoder()
     report = _report(tally, "enhance", source, f"{chroma} JPEG from {encoder}", "both", perceptual)
@@ -169,7 +168,7 @@ def _restore(
     protocol: Protocol,
     second_view: bool,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The restored pair, and the score of the second view's gain if there is to be one."""
+    """The restored pair, and with `second_view` the gain from the right view."""
     if isinstance(source, SavedResults):
         return _rounded(source.views(scene, truth.shape[-2:]).unbind()), {}
     output = _rounded(source(given[0], given[1]))
@@ -182,31 +181,22 @@ def _restore(
     return output, {_GAIN: torch.where(real == twice, 0, real - twice)}
 
 
-def _none_of(gain: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A baseline treats each view alone."""
-    return {name: torch.zeros(()) for name in gain}
-
-
 def _rounded(views: Sequence[Tensor]) -> Tensor:
     """A pair as it would be saved: in 8 bits."""
     return degrade.to_bytes(torch.stack(list(views))) / 255
 
 
-def _per_view(output: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    scores: dict[str, Tensor] = {}
-    for name, metric in ("PSNR", metrics.psnr), ("SSIM", metrics.ssim):
-        left, right = map(metric, output, truth)
-        scores |= {name: (left + right) / 2, f"{name} left": left, f"{name} right": right}
-    return scores
-
-
-def _fidelity(output: Tensor, truth: Tensor, protocol: Protocol) -> dict[str, Tensor]:
-    if protocol == "both":
-        return _per_view(output, truth)
-    if truth.shape[3] <= _SKIPPED_COLUMNS:
+def _fidelity(output: Tensor, truth: Tensor, protocol: Protocol) -> dict[str, Any]:
+    if protocol == "left" and truth.shape[3] <= _SKIPPED_COLUMNS:
         raise ValueError(f"the left protocol skips 64 columns, and there are only {truth.shape[3]}")
-    output, truth = output[0, ..., _SKIPPED_COLUMNS:], truth[0, ..., _SKIPPED_COLUMNS:]
-    return {"PSNR": metrics.psnr(output, truth), "SSIM": metrics.ssim(output, truth)}
+    scores = {}
+    for name, metric in ("PSNR", metrics.psnr), ("SSIM", metrics.ssim):
+        if protocol == "left":
+            scores[name] = metric(*(pair[0, ..., _SKIPPED_COLUMNS:] for pair in (output, truth)))
+        else:
+            left, right = map(metric, output, truth)
+            scores |= {name: (left + right) / 2, f"{name} left": left, f"{name} right": right}
+    return scores
 
 
 def _add_perceptual(
@@ -225,13 +215,14 @@ def _report(
     protocol: Protocol,
     perceptual: Perceptual | None,
 ) -> Report:
+    report = tally.report(task=task, protocol="", model=source.describe())
     description = f"{inputs}; PSNR and SSIM (7x7 uniform window) on {PROTOCOLS[protocol]}"
-    if tally.has(_GAIN):
-        description += f"; {_GAIN} is the left view's gain in dB over being given twice"
+    if any(_GAIN in scores for scores in report["results"].values()):
+        description += f"; {_GAIN} is the dB that the left view gains from the real right view"
     if perceptual:
         matcher, levels = perceptual.matcher, perceptual.levels
         description += (
             f"; LPIPS (VGG) on both whole views; SCORE with disparities {levels.start} to "
             f"{levels.stop} from {matcher.source}, not from RAFT-Stereo as published"
         )
-    return tally.report(task=task, protocol=description, model=source.describe())
+    return report | {"protocol": description}

@@ -25,16 +25,16 @@ _MAPS = ("{}", "disp_0/{}", "{}/disp0", "{}_disp", "{}_disparity")
 
 
 class SavedResults:
-    """A folder of results, to score in place of a model.
+    """A folder of results, to score instead of running a model.
 
-    A scene's views are `left/NAME` and `right/NAME`, `NAME_L` and `NAME_R`, `NAME_left` and
-    `NAME_right`, or `left` and `right` or `sr0` and `sr1` in a folder `NAME`. Its disparity is
-    `NAME`, `disp_0/NAME`, `NAME/disp0`, `NAME_disp` or `NAME_disparity`. Case does not matter, and
-    a name such as `test-0001` may lack its first part.
+    Files are found by the scene's name, such as `NAME.pfm`, or `NAME_L.png` and `NAME_R.png`.
+    The manual's page on evaluation lists every pattern.
 
     Args:
         folder: Where the files are.
-        scale: For super-resolution, the factor by which the program enlarged.
+        scale: For super-resolution, the upscaling factor.
+        results_scale: What stored disparities are divided by to give pixels, or -1 if they are
+            negated. By default it is 256 for a 16-bit PNG and 1 for floats.
 
     Example:
         >>> from stereo_accel import data, evaluation
@@ -45,8 +45,10 @@ class SavedResults:
         1.0
     """
 
-    def __init__(self, folder: PathLike, scale: int | None = None) -> None:
-        self.folder, self.scale = Path(folder), scale
+    def __init__(
+        self, folder: PathLike, scale: int | None = None, *, results_scale: float | None = None
+    ) -> None:
+        self.folder, self.scale, self.results_scale = Path(folder), scale, results_scale
         if not self.folder.is_dir():
             raise FileNotFoundError(f"{folder} is not a folder of results")
         self._files: dict[str, list[Path]] = defaultdict(list)
@@ -56,11 +58,11 @@ class SavedResults:
                 self._files[name.casefold()].append(path)
 
     def describe(self) -> dict[str, Any]:
-        """What a report has to say about the results."""
+        """The report's description of the results."""
         return {"results": str(self.folder)}
 
     def views(self, scene: Scene, size: Sequence[int]) -> Tensor:
-        """The scene's restored `[2, 3, H, W]` pair, of `size`, to which its truth is cropped."""
+        """The scene's restored `[2, 3, H, W]` pair, cropped to `size` as its truth is."""
         paths = [
             self._find(scene, patterns, IMAGE_SUFFIXES) for patterns in zip(*_VIEWS, strict=True)
         ]
@@ -72,7 +74,7 @@ class SavedResults:
     def disparity(self, scene: Scene) -> Tensor:
         """The scene's `[H, W]` map, with NaN where the program gave no value."""
         path = self._find(scene, _MAPS, SUFFIXES)
-        disparity = io.read_disparity(path)
+        disparity = io.read_disparity(path, self.results_scale)
         _check_size(path, disparity, scene.left.shape[-2:])
         if disparity.isnan().all():
             raise ValueError(f"{path} has no valid pixel")

@@ -34,13 +34,13 @@ def semi_global_matching(left: Tensor, right: Tensor, levels: range) -> Tensor:
         to_uint8(pad(view, (before, after), mode="replicate")).copy() for view in (left, right)
     )
     found = torch.from_numpy(matcher.compute(*views))[:, before : before + left.shape[2]] / 16
-    return fill_holes(found.masked_fill(found < levels.start, torch.inf)).nan_to_num(
-        posinf=levels.start
-    )
+    found[found < levels.start] = torch.nan
+    return fill_holes(found).nan_to_num(posinf=levels.start)
 
 
 def fill_holes(disparity: Tensor) -> Tensor:
-    """Give each infinite pixel the farther of its neighbours in the row, as suits occlusions."""
+    """Give each non-finite pixel the smaller of its neighbours in the row, as suits occlusions."""
+    disparity = disparity.nan_to_num(torch.inf, torch.inf)
 
     def from_the_left(rows: Tensor) -> Tensor:
         columns = torch.where(rows.isfinite(), torch.arange(rows.shape[1]), 0)

@@ -32,9 +32,6 @@ class Tally:
             self._scenes[-1]["results"].setdefault(row, {})[metric] = float(value)
             self._samples[row].setdefault(metric, []).append((float(value), weight))
 
-    def has(self, metric: str) -> bool:
-        return any(metric in metrics for metrics in self._samples.values())
-
     def report(self, **description: Any) -> Report:
         if not self._samples:
             raise ValueError(f"there is nothing to score in the {len(self._scenes)} scenes given")

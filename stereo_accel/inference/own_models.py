@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stereo_accel.inference.bands import is_out_of_memory
-from stereo_accel.models.outputs import disparity_maps
+from stereo_accel.models.outputs import MULTIPLES, disparity_maps
 
-# Most networks halve their input four to six times. Some first divide it by three.
-_MULTIPLES = 1, 16, 32, 64, 48, 128, 192
 # For each model and size of view, the padding that worked.
 _PADDINGS: WeakKeyDictionary[nn.Module, dict[tuple[int, int], tuple[int, int]]]
 _PADDINGS = WeakKeyDictionary()
@@ -66,7 +64,7 @@ def _call_padded(
     dtype = dtypes.pop() if len(dtypes) == 1 else left.dtype
     size = height, width = left.shape[2], left.shape[3]
     known, errors = _PADDINGS.setdefault(model, {}), []
-    paddings = dict.fromkeys((-height % multiple, -width % multiple) for multiple in _MULTIPLES)
+    paddings = dict.fromkeys((-height % multiple, -width % multiple) for multiple in MULTIPLES)
     for rows, columns in [known[size]] if size in known else paddings:
         # Padding always copies, so the model may change its inputs in place.
         padded = (F.pad(view, (0, columns, 0, rows), "replicate") for view in (left, right))
@@ -81,5 +79,5 @@ def _call_padded(
             continue
         known[size], scale = (rows, columns), result.shape[-1] // (width + columns)
         return result[..., : scale * height, : scale * width].float()
-    errors[0].add_note(f"Padding the views to multiples of {_MULTIPLES[1:]} did not help.")
+    errors[0].add_note(f"Padding the views to multiples of {MULTIPLES[1:]} did not help.")
     raise errors[0]

@@ -22,7 +22,7 @@ def read_disparity(path: PathLike, scale: float | None = None) -> Tensor:
     Args:
         path: The file. Floats are invalid where they are NaN or infinite, and integers where 0.
         scale: What the file's values are divided by: by default 1 for floats, and KITTI's 256 for
-            16-bit images. Other integers follow no one convention, so they need it to be given.
+            16-bit images. Other integers have no default. It is negative for a negated map.
 
     Returns:
         Disparity in pixels, float32 `[H, W]`, with NaN where it is invalid.
@@ -32,8 +32,8 @@ def read_disparity(path: PathLike, scale: float | None = None) -> Tensor:
         >>> sa.io.read_disparity("map.png")
         tensor([[1.5000,    nan]])
     """
-    if scale is not None and not 0 < scale < np.inf:
-        raise ValueError(f"scale must be a positive number, got {scale}")
+    if scale is not None and not 0 < abs(scale) < np.inf:
+        raise ValueError(f"scale must be a finite number other than 0, got {scale}")
     is_array = Path(path).suffix.lower() == ".npy"
     stored = _read_array(path) if is_array else read_picture(path).samples
     if stored.shape[2] > 1 and not np.array_equal(stored[..., 1:], stored[..., :-1], True):
@@ -44,17 +44,17 @@ def read_disparity(path: PathLike, scale: float | None = None) -> Tensor:
     if scale is None and (is_array or stored.dtype.newbyteorder("=") != np.uint16):
         raise ValueError(
             f"{path} holds {stored.dtype.name}, so its unit is unknown: give the scale that its "
-            "values are divided by, or store it as floats or as a 16-bit KITTI PNG"
+            "values are divided by (--truth-scale or --results-scale), or store it as floats"
         )
     return values.masked_fill_(values == 0, torch.nan).div_(scale or KITTI_SCALE)
 
 
 def _read_array(path: PathLike) -> np.ndarray:
-    """`[H, W, 1]`, mapped and not yet read, so that a false header allocates nothing."""
+    """`[H, W, 1]`, memory-mapped, so that a corrupt header cannot cause a huge allocation."""
     try:
         stored = np.lib.format.open_memmap(Path(path), mode="r")
     except ValueError as error:
-        raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from error
+        raise ValueError(f"{path} is not a complete .npy file of numbers: {error}") from error
     # Networks' outputs often keep a batch or a channel of one.
     shape = stored.shape if stored.ndim == 2 else stored.squeeze().shape
     if len(shape) != 2 or stored.dtype.kind not in "fiu":
@@ -65,7 +65,7 @@ def _read_array(path: PathLike) -> np.ndarray:
 
 
 def write_disparity(path: PathLike, disparity: Tensor | np.ndarray) -> None:
-    """Save a map, whole or not at all, in the format of `path`'s suffix.
+    """Save a map in the format that `path`'s suffix names. A failed write leaves no file.
 
     Args:
         path: A `.pfm`, `.npy` or `.tif` file for float32, or a `.png` for KITTI's 16 bits, which
@@ -121,7 +121,7 @@ def colourise(
     high: float | None = None,
     colours: str = "turbo",
 ) -> Tensor:
-    """Turn a map into a picture, black where it has no value.
+    """Turn a map into a colour image, black where it has no value.
 
     Args:
         disparity: A tensor or array of `[H, W]`.

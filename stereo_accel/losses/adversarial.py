@@ -16,10 +16,10 @@ class UNetDiscriminator(nn.Module):
     """Maps a pair to logits of being real: one for each 8x8 cell, and one for each pixel.
 
     Args:
-        pair: In a call, `[B, 2, 3, H, W]` in [0, 1].
+        pair: `[B, 2, 3, H, W]` in [0, 1].
 
     Returns:
-        From a call, `[B, 1, H / 8, W / 8]` and `[B, 1, H, W]`.
+        `[B, 1, H / 8, W / 8]` and `[B, 1, H, W]`.
 
     Example:
         >>> cells, pixels = sa.losses.UNetDiscriminator()(torch.rand(1, 2, 3, 8, 8))
@@ -64,7 +64,7 @@ class AdversarialLoss(nn.Module):
         target: The true pairs.
 
     Returns:
-        From either, a scalar.
+        A scalar.
 
     Example:
         >>> output, target = torch.rand(2, 1, 2, 3, 8, 8)
@@ -77,7 +77,7 @@ class AdversarialLoss(nn.Module):
         self.discriminator = UNetDiscriminator()
 
     def generator_loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """Small where `output` passes for real. Its gradient reaches `output` only."""
+        """Small if `output` looks real. Its gradient reaches `output` only."""
         frozen = {name: weight.detach() for name, weight in self.discriminator.named_parameters()}
         fakes, reals = (
             torch.func.functional_call(self.discriminator, frozen, pair)
@@ -91,9 +91,9 @@ class AdversarialLoss(nn.Module):
         mixed = torch.where(box, target, output)
         cells, pixels = self.discriminator(torch.cat([output, target, mixed]))
         (fake_cells, real_cells, _), (fake, real, of_mix) = cells.chunk(3), pixels.chunk(3)
-        # The coin is a factor, not a branch, so that a CUDA graph tosses it anew in every replay.
-        coin = torch.rand((), device=output.device) < _CUTMIX_PROBABILITY
-        cutmix = coin * F.mse_loss(of_mix, torch.where(box, real, fake))
+        # Multiply instead of branching, so that each replay of a CUDA graph draws a new number.
+        chosen = torch.rand((), device=output.device) < _CUTMIX_PROBABILITY
+        cutmix = chosen * F.mse_loss(of_mix, torch.where(box, real, fake))
         return _relativistic(real_cells, fake_cells) + _relativistic(real, fake) + cutmix
 
 

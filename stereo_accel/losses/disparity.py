@@ -12,7 +12,7 @@ from stereo_accel.kernels.runtime.precision import at_least_float32
 def smooth_l1(
     disparity: Tensor, truth: Tensor, max_disparity: float = 192, min_disparity: float = 0
 ) -> Tensor:
-    """The mean smooth L1 error where the truth is known and in range, or 0 if it is nowhere.
+    """The mean smooth L1 error where the truth is known and in range, or 0 if it never is.
 
     Args:
         disparity: `[B, H, W]`, in pixels.
@@ -40,8 +40,8 @@ def smooth_l1(
 def level_cross_entropy(scores: Tensor, level: Tensor) -> Tensor:
     """Cross-entropy of `[B, D, h, w]` scores against each pixel's fractional `level` in D.
 
-    `level` may be a whole multiple of `h` by `w`: a cell that straddles an edge is then asked for
-    both of its disparities. Levels that are NaN or outside the volume are left out.
+    `level` may be a whole multiple of `h` by `w`: a cell on a depth edge is then trained on
+    both disparities. Levels that are NaN or outside the volume are left out.
     """
     batch, depth, height, width = scores.shape
     cells = level.reshape(batch, height, level.shape[1] // height, width, level.shape[2] // width)
@@ -54,14 +54,14 @@ def level_cross_entropy(scores: Tensor, level: Tensor) -> Tensor:
 
 
 def peak_loss(scores: Tensor, level: Tensor, reach: int = 6) -> Tensor:
-    """Teaches a volume to peak at the truth, for a read-out that looks only around the peak.
+    """Trains a cost volume to peak at the true disparity, for a soft argmin around the peak.
 
-    It is the cross-entropy, plus the L1 error of the mean near the peak, if that is near the truth.
-    The error of the whole mean is mostly outliers', whose gradient drowns that of fine errors.
+    It is the cross-entropy, plus that soft argmin's L1 error where the peak is near the truth.
+    In the error of a full soft argmin, the gradient of outliers drowns that of small errors.
 
     Args:
         scores: `[B, D, H, W]` logits, one for each pixel of disparity.
-        level: `[B, H, W]`, the truth's fractional place in D. NaN and outside are left out.
+        level: `[B, H, W]`, the truth as a fractional index into D. It is ignored if out of range.
         reach: How many levels on each side of the peak count as near.
 
     Returns:
@@ -76,10 +76,10 @@ def peak_loss(scores: Tensor, level: Tensor, reach: int = 6) -> Tensor:
     peak = scores.detach().max(1, keepdim=True).indices
     around = peak + torch.arange(-reach, reach + 1, device=scores.device)[:, None, None]
     inside = around.clamp(0, depth - 1)
-    odds = scores.gather(1, inside).masked_fill(inside != around, -torch.inf).softmax(1)
+    weights = scores.gather(1, inside).masked_fill(inside != around, -torch.inf).softmax(1)
     valid = (level > -0.5) & (level < depth - 0.5)
     near = valid & ((peak[:, 0] - level).abs() < reach)
-    errors = ((odds * around).sum(1) - torch.where(near, level, 0)).abs() * near
+    errors = ((weights * around).sum(1) - torch.where(near, level, 0)).abs() * near
     return level_cross_entropy(scores, level) + errors.sum() / valid.sum().clamp(min=1)
 
 

@@ -5,18 +5,17 @@ The VGG weights are torchvision's. They come from Hugging Face, or from a folder
 """
 
 import importlib
-import pickle
 import warnings
 from pathlib import Path
 from types import ModuleType
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# conv1_2, conv2_2, conv3_4, conv4_4 and conv5_4, by their places in torchvision's VGG-19.
+from stereo_accel.serialisation.reading import read_file
+
+# conv1_2, conv2_2, conv3_4, conv4_4 and conv5_4, by their indices in torchvision's VGG-19.
 _LAYER_WEIGHTS = {2: 0.1, 7: 0.1, 16: 1.0, 25: 1.0, 34: 1.0}
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SUFFIXES = (".safetensors", ".pth", ".bin")
@@ -56,7 +55,7 @@ class VGGLoss(nn.Module):
         x = ((image - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
         features = []
         for index, layer in enumerate(self.layers):
-            x = F.relu(x) if isinstance(layer, nn.ReLU) else layer(x)  # theirs works in place
+            x = F.relu(x) if isinstance(layer, nn.ReLU) else layer(x)  # torchvision's is in place
             if index in _LAYER_WEIGHTS:
                 features.append(x)
         return features
@@ -87,7 +86,7 @@ def load_lpips(weights: Path | None = None) -> LPIPS:
     """
     lpips = _import("lpips")
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-        warnings.filterwarnings("ignore", module="torchvision")  # lpips uses its old arguments
+        warnings.filterwarnings("ignore", module="torchvision")  # lpips uses deprecated arguments
         network = lpips.LPIPS(net="vgg", pnet_rand=True, verbose=False)
     _load_convolutions(network.net, "vgg16", weights)
     return LPIPS(network).eval().requires_grad_(False)
@@ -105,14 +104,11 @@ def _import(name: str) -> ModuleType:
 def _load_convolutions(network: nn.Module, name: str, weights: Path | None) -> None:
     path = _download(name) if weights is None else _find(name, Path(weights))
     try:
-        if path.suffix == ".safetensors":
-            tensors = load_file(path)
-        else:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors, _ = read_file(path)
         # Both networks keep torchvision's numbering in the last two parts of a key.
         keys = {key: ".".join(["features", *key.split(".")[-2:]]) for key in network.state_dict()}
         network.load_state_dict({key: tensors[stored] for key, stored in keys.items()})
-    except (SafetensorError, pickle.UnpicklingError, EOFError, KeyError, RuntimeError) as error:
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold torchvision's {name} weights: {error}") from error
 
 

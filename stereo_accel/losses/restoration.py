@@ -1,4 +1,4 @@
-"""Losses that make a short run of a restoration model count."""
+"""Losses that help a restoration model to learn in a short run."""
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def log_mse(output: Tensor, target: Tensor) -> Tensor:
 
 
 def attention_cross_entropy(query: Tensor, key: Tensor, disparity: Tensor) -> Tensor:
-    """How far attention along rows is from looking at each pixel's true match.
+    """The cross-entropy between attention along rows and each pixel's true match.
 
     Args:
         query: The left view's `[B, C, H, W]` queries. Scores are scaled by `C ** -0.5`.

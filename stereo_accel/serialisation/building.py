@@ -1,4 +1,4 @@
-"""Rebuilds a model from settings and tensors that may be damaged, whole or not at all."""
+"""Builds a model from stored settings and tensors, and refuses any that are damaged."""
 
 from typing import Any, NamedTuple
 
@@ -6,32 +6,36 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel import models
+from stereo_accel.io.files import abridged
 
 ARCHITECTURES = ("MarsSQE", "NAFSSR", "PSMNet", "SLEDNet")
-MOST_DISPARITY = 16_384  # the widest image that is taken
+_DISPARITY_LIMIT = 16_384  # the width of the widest image that inference accepts
+
+State = dict[str, Tensor]
 
 
 class Weights(NamedTuple):
-    """All that is needed to rebuild a model. A user's own has no settings."""
+    """All that is needed to rebuild a model. A user's own model has no settings."""
 
     architecture: str
     settings: dict[str, Any] | None
-    tensors: dict[str, Tensor]
+    tensors: State
 
 
 def build(weights: Weights, source: str) -> nn.Module:
     """The model in eval mode, or an error that names `source`."""
     if weights.settings is None:
         raise ValueError(
-            f"{source} holds the weights of its author's own model: "
-            "build that model, and pass it to sa.load as into="
+            f"{source} holds the weights of a {weights.architecture}, which is not one of our "
+            f"models: add --class FILE.py:{weights.architecture}, or in Python pass one "
+            "to sa.load as into=, or to train as model="
         )
     if weights.architecture not in ARCHITECTURES:
         raise ValueError(f"{source} holds an unknown architecture, {weights.architecture!r}")
     described = f"{weights.architecture} with {weights.settings!s:.300}"
     try:
         _check_settings(weights.architecture, weights.settings, weights.tensors)
-        # The initial weights are thrown away, and should not cost the caller random numbers.
+        # The initial weights are discarded, so they should not advance the caller's generator.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = getattr(models, weights.architecture)(**weights.settings)
     except (TypeError, ValueError, OverflowError) as error:
@@ -39,41 +43,31 @@ def build(weights: Weights, source: str) -> nn.Module:
     return fill(model, weights.tensors, f"{source} does not fit {described}")
 
 
-def fill(model: nn.Module, tensors: dict[str, Tensor], refusal: str) -> nn.Module:
-    """`model` with `tensors`, in eval mode. If any does not fit, it is left as it was."""
+def fill(model: nn.Module, tensors: State, context: str) -> nn.Module:
+    """Load `tensors` and switch to eval mode. If any does not fit, `model` is left unchanged."""
     expected = model.state_dict()
     counters = {name: expected[name] for name in expected if name.endswith("num_batches_tracked")}
     tensors = counters | tensors
-    if faults := _faults(expected, tensors):
-        raise ValueError(f"{refusal}: {faults}")
+    problems = [f"{name} is missing" for name in expected if name not in tensors]
+    for name, tensor in tensors.items():
+        if (wanted := expected.get(name)) is None:
+            problems.append(f"{name} is not expected")
+        elif tensor.shape != wanted.shape:
+            problems.append(f"{name} is {list(tensor.shape)}, not {list(wanted.shape)}")
+        # A constant attention mask may rightly hold infinities.
+        elif not ((cast := tensor.to(wanted.dtype)).isfinite().all() or cast.equal(wanted.cpu())):
+            problems.append(f"{name} holds NaN or infinite values")
+    if problems:
+        raise ValueError(f"{context}: {abridged(problems, 3)}")
     model.load_state_dict(tensors)
     return model.eval()
 
 
-def _faults(expected: dict[str, Tensor], found: dict[str, Tensor]) -> str:
-    """The first few ways in which `found` cannot stand for `expected`, if there are any."""
-    faults = [f"{name} is missing" for name in expected if name not in found]
-    for name, tensor in found.items():
-        if name not in expected:
-            faults.append(f"{name} is not expected")
-        elif tensor.shape != expected[name].shape:
-            faults.append(f"{name} is {list(tensor.shape)}, not {list(expected[name].shape)}")
-        elif not _finite(tensor, expected[name]):
-            faults.append(f"{name} holds NaN or infinite values")
-    return "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
-
-
-def _finite(tensor: Tensor, like: Tensor) -> bool:
-    """After conversion to `like`'s dtype. A constant mask may be meant to hold infinities."""
-    tensor = tensor.to(like.dtype)
-    return bool(tensor.isfinite().all()) or torch.equal(tensor, like.cpu())
-
-
-def nafssr_sizes(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """The settings that a NAFSSR's tensors show."""
+def nafssr_sizes(tensors: State) -> dict[str, int]:
+    """The settings that can be read from a NAFSSR's tensors."""
     for name in ("intro.weight", "up.0.weight"):
         if name not in tensors or tensors[name].dim() != 4:
-            raise ValueError(f"{name} is missing or misshapen")
+            raise ValueError(f"{name} is missing or has the wrong shape")
     return {
         "width": len(tensors["intro.weight"]),
         "blocks": len({name.split(".")[1] for name in tensors if name.startswith("body.")}),
@@ -81,21 +75,19 @@ def nafssr_sizes(tensors: dict[str, Tensor]) -> dict[str, int]:
     }
 
 
-def _check_settings(
-    architecture: str, settings: dict[str, Any], tensors: dict[str, Tensor]
-) -> None:
-    """Refuse what would take the constructor, or the model's first call, all time or memory."""
+def _check_settings(architecture: str, settings: dict[str, Any], tensors: State) -> None:
+    """Refuse settings with which building or calling the model would exhaust time or memory."""
     for name in ("min_disparity", "max_disparity"):
-        if name in settings and not abs(settings[name]) <= MOST_DISPARITY:
-            raise ValueError(f"{name} must be within {MOST_DISPARITY:,} of 0")
+        if name in settings and not abs(settings[name]) <= _DISPARITY_LIMIT:
+            raise ValueError(f"{name} must be within {_DISPARITY_LIMIT:,} of 0")
     if architecture != "NAFSSR":  # the others come in a few sizes, which their constructors check
         return
     sizes = nafssr_sizes(tensors)
     for name, size in sizes.items():
         if settings.get(name) not in (size, None):
             raise ValueError(f"its tensors have {name}={size}")
-    # By storage, because a pickled tensor can repeat one element to any shape.
+    # Count bytes of storage, because a pickled tensor can repeat one element to any shape.
     storages = (tensor.untyped_storage() for tensor in tensors.values())
     stored = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     if sizes["width"] * (sizes["width"] * sizes["blocks"] + 27 * sizes["scale"] ** 2) > stored:
-        raise ValueError("its tensors are far too few for that")
+        raise ValueError("the file has far too few values for a model of that size")

@@ -1,4 +1,4 @@
-"""Finds a weights file and rebuilds its model, whole or not at all."""
+"""Finds a weights file and loads it."""
 
 import json
 from pathlib import Path
@@ -7,22 +7,22 @@ from typing import Any
 from torch import nn
 
 from stereo_accel.io.files import PathLike
-from stereo_accel.serialisation import native, published, runs
+from stereo_accel.serialisation import file_format, native, published
 from stereo_accel.serialisation.building import build, fill
 from stereo_accel.serialisation.containers import find_state_dict
-from stereo_accel.serialisation.reading import read_checkpoint
+from stereo_accel.serialisation.reading import read_file
 
 BUNDLED = ("marssqe-s", "nafssr-t-x2", "nafssr-t-x4", "sled-net")
 
 
 def load(path_or_name: PathLike, *, into: nn.Module | None = None, **settings: Any) -> nn.Module:
-    """Open a file of weights. A missing, extra, misshapen or non-finite tensor is an error.
+    """Load a model. A missing, extra, wrongly shaped or non-finite tensor is an error.
 
     Args:
         path_or_name: One of `BUNDLED`, a file from `sa.save`, a training run's folder or
             checkpoint, or a published NAFSSR, SC-NAFSSR or PSMNet checkpoint.
-        into: Any module, to take the weights instead of a new model. The file may then be any
-            that holds its state dict.
+        into: A module to load the weights into, instead of building a model. Any file that
+            holds its state dict will then do.
         **settings: Such as `max_disparity`. They override those that are stored.
 
     Returns:
@@ -35,22 +35,21 @@ def load(path_or_name: PathLike, *, into: nn.Module | None = None, **settings: A
     if into is not None and settings:
         raise TypeError(f"into is already built, so it cannot take the settings {settings}")
     path = locate(path_or_name)
-    contents, metadata = read_checkpoint(path)
-    ours = {native.FORMAT: native, runs.FORMAT: runs}.get(metadata.get("format", ""))
+    contents, metadata = read_file(path)
+    ours = metadata.get("format") in (file_format.WEIGHTS, file_format.CHECKPOINT)
+    weights = file_format.describe(path, contents, metadata) if ours else None
     if into is None:
-        weights = (
-            ours.describe(path, metadata, contents) if ours else published.describe(path, contents)
-        )
+        weights = weights or published.describe(path, contents)
         if weights.settings is not None:
             weights = weights._replace(settings=weights.settings | settings)
         return build(weights, str(path))
     model = native.unwrap(into)
     kind = f"a {type(model).__name__}"
-    if ours:
-        tensors = ours.describe(path, metadata, contents).tensors
+    if weights:
+        tensors = weights.tensors
     else:
-        mark = max(model.state_dict(), key=len, default="")  # the least likely to name a part
-        tensors = find_state_dict(path, contents, [mark], f"a checkpoint of {kind}, with {mark}")
+        key = max(model.state_dict(), key=len, default="")  # the least likely to match a submodule
+        tensors = find_state_dict(path, contents, [key], f"a checkpoint of {kind}, with {key}")
     fill(model, tensors, f"{path} does not fit {kind}")
     return into.eval()
 
@@ -71,10 +70,10 @@ def read_provenance(path_or_name: PathLike) -> dict[str, Any]:
         {'seed': 7}
     """
     path = locate(path_or_name)
-    _, metadata = read_checkpoint(path)
+    _, metadata = read_file(path)
     try:
         return dict(json.loads(metadata.get("provenance", "{}")))
-    except native.DAMAGE as error:
+    except file_format.JSON_ERRORS as error:
         raise ValueError(f"{path} is damaged: its provenance cannot be read") from error
 
 
@@ -84,7 +83,11 @@ def locate(path_or_name: PathLike) -> Path:
         return Path(__file__).parents[1] / "weights" / f"{path_or_name}.safetensors"
     path = Path(path_or_name).expanduser()
     if path.is_dir():
-        return runs.latest_weights(path)
+        stages = sorted(path.glob("stage-[0-9]*"), key=lambda each: (len(each.name), each.name))
+        for folder in (*reversed(stages), path):
+            if (weights := folder / "weights.safetensors").is_file():
+                return weights
+        raise FileNotFoundError(f"{path} is a folder, and holds no run's weights.safetensors")
     if not path.is_file():
         raise FileNotFoundError(
             f"{path} is neither a file nor the name of bundled weights ({', '.join(BUNDLED)})"

@@ -1,11 +1,11 @@
-"""Recognises others' NAFSSR, SC-NAFSSR and PSMNet checkpoints by their tensors."""
+"""Recognises published NAFSSR, SC-NAFSSR and PSMNet checkpoints by their tensors."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from stereo_accel.serialisation.building import Weights, nafssr_sizes
-from stereo_accel.serialisation.containers import State, find_state_dict
+from stereo_accel.serialisation.building import State, Weights, nafssr_sizes
+from stereo_accel.serialisation.containers import find_state_dict
 
 _NAFSSR = "up.0.weight"
 _PSMNET = "dres2.conv1.0.0.weight"
@@ -24,7 +24,10 @@ _OPENSTEREO_NAMES = {
 
 def describe(path: Path, contents: Any) -> Weights:
     """The model whose state dict is in `contents`."""
-    wanted = "a NAFSSR, SC-NAFSSR or stacked-hourglass PSMNet checkpoint, nor from sa.save"
+    wanted = (
+        "a NAFSSR, SC-NAFSSR or stacked-hourglass PSMNet checkpoint, nor from sa.save (for "
+        "another model, add --class FILE.py:NAME, or in Python call sa.load(path, into=model))"
+    )
     tensors = find_state_dict(path, contents, (_NAFSSR, _PSMNET, _OPENSTEREO), wanted)
     if _PSMNET in tensors:
         return Weights("PSMNet", _psmnet_settings(tensors), tensors)
@@ -50,7 +53,7 @@ def _openstereo_psmnet(theirs: State) -> Weights:
         for pattern, replacement in _OPENSTEREO_NAMES.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor
-    # Its shortcuts' convolutions have a bias, which only moves the mean that the norm takes off.
+    # Its shortcut convolutions have a bias and ours do not, so fold it into the running mean.
     for name in [name for name in tensors if name.endswith("downsample.0.bias")]:
         mean = name.replace("0.bias", "1.running_mean")
         if mean in tensors and tensors[mean].shape == tensors[name].shape:

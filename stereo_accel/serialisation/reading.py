@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from stereo_accel.serialisation.file_format import CHECKPOINT, WEIGHTS, verify
+
 
 class _Ignored:
     """Stands in for an object that training scripts often save beside the tensors."""
@@ -20,24 +22,14 @@ class _Ignored:
 
 
 _IGNORED = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *(
-        f"pathlib{module}.{name}"
-        for module in ("", "._local")
-        for name in ("PosixPath", "WindowsPath")
-    ),
-    "types.SimpleNamespace",
+    *("argparse.Namespace", "types.SimpleNamespace", "numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{core}.multiarray.scalar" for core in ("core", "_core")),
+    *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
+    *(f"pathlib{m}.{system}Path" for m in ("", "._local") for system in ("Posix", "Windows")),
 )
 
 
-def read_checkpoint(path: Path) -> tuple[Any, dict[str, str]]:
+def read_file(path: Path) -> tuple[Any, dict[str, str]]:
     """The contents and metadata of a safetensors or `torch.save` file, whatever its suffix."""
     with path.open("rb") as file:
         start = file.read(32)
@@ -54,10 +46,13 @@ def read_checkpoint(path: Path) -> tuple[Any, dict[str, str]]:
 def _read_safetensors(path: Path) -> tuple[Any, dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+            names, metadata = file.keys(), file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off or damaged: {error}") from error
+    if metadata.get("format") in (WEIGHTS, CHECKPOINT):
+        verify(path, tensors, metadata)
+    return tensors, metadata
 
 
 def _read_pickle(path: Path) -> Any:

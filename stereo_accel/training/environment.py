@@ -29,11 +29,11 @@ class Environment:
     """
 
     device: str | None = option(None, "'cpu' or 'cuda'; by default a GPU if there is one.")
-    precision: Literal["bf16", "fp32"] | None = option(
-        None, "By default bf16 on a GPU that has it."
+    precision: Literal["bf16", "fp32"] | None = option(None, "By default bf16 if the GPU has it.")
+    graph: bool | None = option(
+        None, "Use a CUDA graph; by default only for our models and losses."
     )
-    graph: bool | None = option(None, "Replay the step as a CUDA graph; by default for our models.")
-    deterministic: bool = option(False, "Repeat, and resume, to exactly the same weights.")
+    deterministic: bool = option(False, "Make repeated and resumed runs give identical weights.")
     workers: int | None = option(None, "Loader processes; by default up to 8 for each GPU.")
     cache_gb: float = option(16.0, "Disk space for decoded scenes, freed when the run ends.")
     vgg_weights: Path | None = option(None, "A folder with VGG-16 and VGG-19, instead of the hub.")
@@ -51,7 +51,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Process:
-    """This process's place among those that `torchrun` started."""
+    """This process's device, and its rank among those that `torchrun` started."""
 
     device: torch.device
     precision: str
@@ -59,18 +59,20 @@ class Process:
     count: int = 1
 
     @property
-    def leader(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         if self.count > 1:
             dist.barrier()
 
 
 @contextmanager
 def enter(environment: Environment) -> Iterator[Process]:
-    """Choose the device, join the other processes and set PyTorch's switches, until the end."""
-    device = _choose_device(environment.device)
+    """Choose the device, join the process group and set PyTorch's flags, and undo that on exit."""
+    device = choose_device(environment.device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     precision = choose_precision(environment.precision or "auto", device)
     joins = dist.is_torchelastic_launched() and not dist.is_initialized()
     before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
@@ -98,10 +100,3 @@ def enter(environment: Environment) -> Iterator[Process]:
     # Not after an error: that could wait for ever on the others, which torchrun is about to end.
     if joins:
         dist.destroy_process_group()
-
-
-def _choose_device(name: str | None) -> torch.device:
-    device = choose_device(name)
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    return device

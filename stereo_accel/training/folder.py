@@ -1,4 +1,4 @@
-"""The files of a run, and the rules that keep one run from spoiling another."""
+"""The files of a run, and the checks that stop one run from damaging another."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ CACHE = ".decoded-scenes"
 REPLACEMENT = ".replacement"
 """Where a run that overwrites another is kept until it saves trained weights."""
 UNREADABLE = ".met-an-unreadable-file"
-"""Lets the run be resumed on data from which that file has been removed, or where it is mended."""
+"""A marker that lets the run resume after the unreadable file has been repaired or removed."""
 _LOCK = ".lock"
 
 
@@ -23,8 +23,8 @@ def stage_folders(folder: Path, stages: int) -> list[Path]:
 
 
 @contextmanager
-def hold(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The system lets go of the lock however the process ends."""
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The operating system releases the lock if the process is killed."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, and a run needs a folder")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -41,7 +41,7 @@ def hold(folder: Path) -> Iterator[None]:
         yield
     finally:
         _remove_scratch(folder)
-        with suppress(OSError):  # while it is held, so that nobody has just taken it
+        with suppress(OSError):  # before releasing it, so that no other run can be holding it
             (folder / _LOCK).unlink()
         lock.release()
         with suppress(OSError):
@@ -61,7 +61,7 @@ def check_free(folder: Path) -> None:
 
 
 def checkpoints(folder: Path, stages: int) -> list[Path]:
-    """Those of the stages that have begun, if `folder` holds a run that can go on."""
+    """The checkpoints of the stages that have started. Raises if the run cannot be resumed."""
     places = stage_folders(folder, stages)
     for path in _find(folder, CHECKPOINT, WEIGHTS):
         if path.parent not in places:
@@ -75,14 +75,12 @@ def checkpoints(folder: Path, stages: int) -> list[Path]:
 
 
 def finish_replacing(folder: Path, first_stage: Path) -> None:
-    """Once the replacement's weights and checkpoint are in `first_stage`, delete the old run.
-
-    Only a run's own files go.
-    """
+    """Delete the old run's own files, and move the new run's into `first_stage`."""
     for path in _find(folder, WEIGHTS, CHECKPOINT, EVENTS, UNREADABLE):
-        if path not in (first_stage / WEIGHTS, first_stage / CHECKPOINT):
-            path.unlink()
-    for path in (folder / REPLACEMENT).glob(EVENTS):
+        path.unlink()
+    first_stage.mkdir(exist_ok=True)
+    # The checkpoint moves last, so that a run that is killed here can still be resumed.
+    for path in _find(folder / REPLACEMENT, EVENTS, WEIGHTS, CHECKPOINT):
         path.replace(first_stage / path.name)
     discard_replacement(folder)
 

@@ -1,4 +1,4 @@
-"""Starting points for short runs: a network begins shallow, and already does something useful."""
+"""Initialisations for short runs, with which a network is useful from its first step."""
 
 import copy
 from itertools import chain
@@ -12,7 +12,7 @@ from stereo_accel.models.disparity.features import STAGES, WINDOWS
 
 @torch.no_grad()
 def quick_start_restoration(model: nn.Module) -> None:
-    """Begin as the image skip alone, with first filters that see detail more than brightness."""
+    """Zero the last convolution, and make the first respond to detail more than to brightness."""
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     first = next(conv for conv in convolutions if conv.in_channels == 3)
     last = [conv for conv in convolutions if conv.kernel_size == (3, 3)][-1]
@@ -28,9 +28,9 @@ def quick_start_restoration(model: nn.Module) -> None:
 
 @torch.no_grad()
 def quick_start_disparity(model: Any) -> None:
-    """Begin with residual blocks that change nothing, and a volume that compares the two views.
+    """Make the residual blocks identities, and the first 3D convolution compare the two views.
 
-    The pooling pyramid is switched off for good (ReLU passes no gradient at zero): what it would
+    The pooling pyramid is disabled permanently (ReLU passes no gradient at zero): what it would
     learn from small crops does not hold on whole images.
     """
     features = model.feature_extraction

@@ -1,7 +1,8 @@
-"""`train`: takes a folder, finds where its run starts, and runs the stages in turn."""
+"""`train`: locks the run's folder, finds where to start, and runs the stages in turn."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,16 @@ from stereo_accel.data import Scene
 from stereo_accel.data.decoded import UnreadableSceneError
 from stereo_accel.data.fingerprints import fingerprints
 from stereo_accel.serialisation import load
-from stereo_accel.serialisation.building import build, fill
-from stereo_accel.serialisation.native import to_json, unwrap
-from stereo_accel.serialisation.runs import weights_of_run
+from stereo_accel.serialisation.file_format import to_json
+from stereo_accel.serialisation.native import unwrap
 from stereo_accel.training import folder as files
-from stereo_accel.training.checkpoint import Checkpoint
 from stereo_accel.training.environment import Environment, enter
 from stereo_accel.training.provenance import describe_run, describe_stages
 from stereo_accel.training.recipe import Recipe
 from stereo_accel.training.resuming import Start, find_start
 from stereo_accel.training.stage import Run, Stage
-from stereo_accel.training.stopping import Stop
-from stereo_accel.training.tasks import TASKS
+from stereo_accel.training.stopping import StopRequest
+from stereo_accel.training.tasks import TASKS, Loss
 
 
 def train(
@@ -33,6 +32,7 @@ def train(
     folder: Path | str,
     *,
     model: nn.Module | None = None,
+    loss: Loss | None = None,
     validation: Sequence[Scene] | None = None,
     init: Path | str | None = None,
     resume: bool = False,
@@ -46,19 +46,21 @@ def train(
 
     Args:
         recipe: One stage, or several, such as a value of `RECIPES`.
-        datasets: Sequences of `Scene`s, which take turns in every batch.
-        folder: Where the run is kept. One that holds a run is refused, unless that run is to be
-            resumed or overwritten.
-        model: Any module to train in place, instead of the recipe's architecture, which then only
-            names the task. It maps `left, right`, `[B, 3, H, W]` in [0, 1], to a `[B, H, W]`
-            disparity (or to several, the best last), or to two restored views.
-        validation: The scenes of the sample pictures and their scores.
+        datasets: Sequences of `Scene`s, which are sampled in turn.
+        folder: Where the run is saved. If it already holds a run, pass `resume` or `overwrite`.
+        model: Any module to train in place. The recipe's architecture then only names the task.
+            It maps `left, right`, `[B, 3, H, W]` in [0, 1], to two restored views, or to a
+            disparity map, a list of maps that ends with the best, or a dict of them.
+        loss: `loss(output, batch)`, in place of the recipe's losses. `batch` is a dict of `left`,
+            `right`, `target` (NaN where unknown) and the mask `valid`. It returns a scalar, or a
+            dict of scalars that are logged and summed, unless one is named `loss` or `total`.
+        validation: The scenes from which sample pictures and their scores are logged.
         init: Weights to fine-tune: anything that `sa.load` opens.
-        resume: Go on from the folder's last checkpoint, if it has one. The recipe and the data must
-            be the same, but the run may be made longer.
+        resume: Continue from the folder's last checkpoint, if it has one. The recipe and the data
+            must be the same, but the run may be made longer.
         overwrite: Replace the folder's run, once this one has trained weights to save.
         environment: Where and how to compute.
-        provenance: More for the weights to record, such as `{"command": "python mine.py"}`.
+        provenance: Extra notes to store with the weights, such as `{"command": "python mine.py"}`.
 
     Returns:
         The file of the final weights.
@@ -78,50 +80,39 @@ def train(
         raise ValueError("resume and overwrite exclude each other")
     if isinstance(init, nn.Module):
         raise TypeError("init names a file of weights: pass a module to train as model")
-    to_json(dict(provenance or {}))  # fails now, if it is going to
-    folder, environment, stop = Path(folder), environment or Environment(), Stop()
+    notes = dict(provenance or {})
+    if loss is not None:
+        stages = [replace(stage, losses={}) for stage in stages]
+        notes["loss"] = getattr(loss, "__name__", type(loss).__name__)
+    to_json(notes)  # fail now, and not at the first save
+    folder, environment, stop = Path(folder), environment or Environment(), StopRequest()
 
-    with enter(environment) as process, files.hold(folder) if process.leader else nullcontext():
-        process.wait_for_all()
+    with enter(environment) as process, files.locked(folder) if process.is_main else nullcontext():
+        process.barrier()
         if not (resume or overwrite):
             files.check_free(folder)
-        prints = [fingerprints(scenes) for scenes in datasets]
-        start = find_start(folder, stages, datasets, prints, overwrite=overwrite)
-        run = Run(
-            folder,
-            datasets,
-            prints,
-            validation,
-            environment,
-            process,
-            stop,
-            start.replacing,
-            start.mended,
-        )
+        hashes = [fingerprints(scenes) for scenes in datasets]
+        start = find_start(folder, stages, datasets, hashes, overwrite=overwrite)
+        state = start.replacing, start.data_repaired
+        run = Run(folder, datasets, hashes, validation, environment, process, stop, loss, *state)
         try:
-            _train_stages(
-                run, start, None if model is None else unwrap(model), init, provenance or {}
-            )
+            _train_stages(run, start, None if model is None else unwrap(model), init, notes)
         except UnreadableSceneError as error:
             if not files.holds_a_run(run.home):
                 raise
             (run.home / files.UNREADABLE).touch()
-            advice = "mend it or remove that scene's files, and resume the run"
+            advice = "repair it or remove that scene's files, and resume the run"
             raise UnreadableSceneError(f"{error}; {advice}") from error
         except OSError as error:
             if error.errno and not error.filename:  # as from TensorBoard, on a full disk
                 error.filename = str(folder)
             raise
-    stop.act()
+    stop.reraise()
     return files.stage_folders(folder, len(stages))[-1] / files.WEIGHTS
 
 
 def _train_stages(
-    run: Run,
-    start: Start,
-    own: nn.Module | None,
-    init: Path | str | None,
-    provenance: Mapping[str, Any],
+    run: Run, start: Start, own: nn.Module | None, init: Path | str | None, notes: dict[str, Any]
 ) -> None:
     checkpoint, process = start.checkpoint, run.process
     recipes = [
@@ -129,14 +120,14 @@ def _train_stages(
         for index, recipe in enumerate(start.stages)
     ]
     folders = files.stage_folders(run.folder, len(recipes))
-    model = _saved_model(checkpoint, own) if checkpoint else _first_model(recipes[0], init, own)
+    model = load(checkpoint.path, into=own) if checkpoint else _first_model(recipes[0], init, own)
     earlier = checkpoint.run.get("provenance", {}) if checkpoint else None
-    record = describe_run(run.datasets, run.fingerprints, init, earlier) | dict(provenance)
+    record = describe_run(run.datasets, run.fingerprints, init, earlier) | notes
     stages = {
         i: Stage(run, recipes[i], folders[i], model) for i in range(start.stage, len(recipes))
     }
-    process.wait_for_all()  # all have looked at the folder before the leader changes it
-    if process.leader and not checkpoint:
+    process.barrier()  # every process must read the folder before the main one changes it
+    if process.is_main and not checkpoint:
         files.discard_replacement(run.folder)
     with run.stop.listening():
         for index, stage in stages.items():
@@ -144,22 +135,13 @@ def _train_stages(
                 checkpoint = None
                 model = _first_model(recipes[index], folders[index - 1] / files.WEIGHTS, own)
             stage.train(model, checkpoint, describe_stages(recipes[: index + 1]) | record)
-            process.wait_for_all()
+            process.barrier()
             if run.stop.requested(process):
                 return
-    if process.leader:
+    if process.is_main:
         (run.folder / files.UNREADABLE).unlink(missing_ok=True)
     if own is not None:
         load(folders[-1] / files.WEIGHTS, into=own)  # the averaged weights, if there are any
-
-
-def _saved_model(checkpoint: Checkpoint, own: nn.Module | None) -> nn.Module:
-    weights = weights_of_run(checkpoint.path, checkpoint.run, checkpoint.states.get("model", {}))
-    if own is not None:
-        return fill(own, weights.tensors, f"{checkpoint.path} does not fit the model")
-    if weights.settings is None:
-        raise ValueError(f"{checkpoint.path} trains a {weights.architecture}: pass one as model")
-    return build(weights, str(checkpoint.path))
 
 
 def _first_model(recipe: Recipe, init: Path | str | None, own: nn.Module | None) -> nn.Module:
@@ -179,6 +161,6 @@ def _first_model(recipe: Recipe, init: Path | str | None, own: nn.Module | None)
     except TypeError as error:
         raise ValueError(f"{recipe.architecture} cannot take {recipe.model}: {error}") from error
     task = TASKS[recipe.architecture]
-    if recipe.quick_start and isinstance(model, task.ours):  # the task refuses it for any other
+    if recipe.quick_start and isinstance(model, task.builtin_model):  # else the task raises
         task.quick_start(model)
     return model

@@ -11,30 +11,30 @@ from torch import Tensor
 
 from stereo_accel.data.crops import Sample
 from stereo_accel.training.step import TrainingStep
-from stereo_accel.training.tasks.base import views
+from stereo_accel.training.tasks.base import eval_mode, views
 
 
 class Monitor:
     """Losses stay on the device until `flush`, so that the steps in between need no host sync."""
 
-    def __init__(self, folder: Path, name: str, start: int, length: int, *, leader: bool) -> None:
+    def __init__(self, folder: Path, name: str, start: int, length: int, *, is_main: bool) -> None:
         from tqdm import tqdm
 
-        self.writer = _open_writer(folder, start) if leader else None
-        self.bar = tqdm(desc=name, total=length, initial=start, unit="step", disable=not leader)
+        self.writer = _open_writer(folder, start) if is_main else None
+        self.bar = tqdm(desc=name, total=length, initial=start, unit="step", disable=not is_main)
         self.pending: list[dict[str, Tensor]] = []
         self.learning_rate = 0.0
         self.skipped_in_a_row = 0
 
     @contextmanager
     def moving_to(self, folder: Path, done: int) -> Iterator[None]:
-        """While this block runs, the files of events so far are closed and may be moved."""
+        """Close the event files so that the block can move them, and then log to `folder`."""
         assert self.writer
         self.writer.close()
         yield
         self.writer = _open_writer(folder, done)
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         if self.writer:
             self.bar.write(text, sys.stderr)
 
@@ -58,7 +58,7 @@ class Monitor:
         self.bar.set_postfix(loss=means["total"], refresh=False)
         if self.writer:
             if skipped.any():
-                self.say(f"skipped {skipped.sum()} non-finite steps before step {done}")
+                self.print(f"skipped {skipped.sum()} non-finite steps before step {done}")
             for name, mean in means.items():
                 self.writer.add_scalar(f"loss/{name}", mean, done)
             self.writer.add_scalar("run/learning_rate", self.learning_rate, done)
@@ -66,15 +66,18 @@ class Monitor:
 
     @torch.no_grad()
     def sample(self, step: TrainingStep, batch: Sample, done: int) -> None:
-        """Score and draw what the weights being saved make of `batch`."""
+        """Log a score and a picture of the saved model's output for `batch`."""
         if not self.writer:
             return
         batch = {name: tensor.to(step.device) for name, tensor in batch.items()}
-        modes = {module: module.training for module in step.averaged.modules()}
-        output = step.averaged.eval()(*views(batch))
-        for module, training in modes.items():
-            module.training = training
-        scores, picture = step.task.assess(output, batch)
+        with eval_mode(step.averaged):
+            output = step.averaged(*views(batch))
+        try:
+            scores, picture = step.task.assess(output, batch)
+        except (ValueError, RuntimeError, IndexError, TypeError) as error:
+            if step.task.helpers["loss"] is None:  # with a user's loss, any output is allowed
+                raise
+            return self.print(f"no sample was scored at step {done}: {error}")
         for name, score in scores.items():
             self.writer.add_scalar(f"sample/{name}", score, done)
         self.writer.add_image("sample/input, output, truth", picture, done)

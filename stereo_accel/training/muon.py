@@ -19,7 +19,7 @@ _ADAM_UPDATE_SIZE = 0.2  # root mean square; matching it lets the two share a le
 
 
 def suits_muon(weight: Tensor) -> bool:
-    """Whether it maps many channels to many: not a bias, a depthwise filter or an image's layer."""
+    """False for biases, depthwise filters and layers with few channels, such as the first."""
     return weight.dim() >= 2 and min(weight.shape[:2]) >= 16
 
 

@@ -1,4 +1,4 @@
-"""What trained weights record of their making. They get shared, so no folder is named."""
+"""The record of how weights were trained. Weights get shared, so it names no folders."""
 
 import hashlib
 import subprocess
@@ -29,9 +29,9 @@ def describe_run(
             {
                 "name": without_folders(str(getattr(scenes, "name", type(scenes).__name__))),
                 "scenes": len(scenes),
-                "digest": hashlib.sha256(prints.numpy().tobytes()).hexdigest()[:16],
+                "digest": hashlib.sha256(hashes.numpy().tobytes()).hexdigest()[:16],
             }
-            for scenes, prints in zip(datasets, fingerprints, strict=True)
+            for scenes, hashes in zip(datasets, fingerprints, strict=True)
         ],
         "commit": _commit(),
         "versions": {"stereo_accel": stereo_accel.__version__, "torch": str(torch.__version__)},

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-# Trained weights are easily upset: by a new model's rate, by Adam's first steps, which are as large
-# as the rate whatever the gradient, and by the noise of a small batch.
+# Fine-tuning needs a low rate, and a lower one for the noisy gradients of a small batch. It needs a
+# warm-up because Adam's first steps are as large as the rate, whatever the gradient.
 _FINE_TUNING_RATE = 1e-4
 _FINE_TUNING_BATCH = 8
 _FINE_TUNING_WARMUP = 20
@@ -39,7 +39,7 @@ class Recipe:
     architecture: Literal["NAFSSR", "SLEDNet", "PSMNet", "MarsSQE"]
     model: dict[str, Any] = option({}, "An argument of the model, as NAME=VALUE.")
     losses: dict[str, float] = option({}, "A loss's weight, as NAME=VALUE; 0 leaves it out.")
-    head_weights: tuple[float, ...] = option((), "Each disparity head's weight, not the model's.")
+    head_weights: tuple[float, ...] = option((), "A disparity head's loss weight; one for each.")
     steps: int | None = option(None, "Length of each stage in steps; overrides the epochs.")
     epochs: int | None = option(None, "Length of each stage in passes over the scenes.")
     batch: int = option(8, "Crops in a step, over all processes.")
@@ -55,12 +55,12 @@ class Recipe:
     )
     betas: tuple[float, float] = option((0.9, 0.999), "Adam's two decay rates.")
     weight_decay: float = option(0.0, "Decoupled weight decay, on convolutions and matrices.")
-    schedule: Literal["constant", "cosine", "linear", "step"] = option(
-        "constant", "How the learning rate falls."
+    schedule: Literal["constant", "cosine", "linear", "step", "one-cycle"] = option(
+        "constant", "How the learning rate changes."
     )
     final_learning_rate: float = option(1e-7, "Where the cosine and linear schedules end.")
     decay: float = option(0.1, "The step schedule's factor.")
-    decay_epochs: int = option(1, "Epochs between the step schedule's falls.")
+    decay_epochs: int = option(1, "Epochs between the step schedule's decays.")
     warmup: int | None = option(
         None, "Steps over which the learning rate first rises; by default 0, or with --init 20."
     )
@@ -76,6 +76,8 @@ class Recipe:
     seed: int = option(0, "Seeds the weights, the crops and stochastic depth.")
     new_model_rate: float = 1e-3
     """The default `learning_rate` for a model that starts untrained."""
+    pct_start: float = option(0.01, "The share of a one-cycle schedule in which the rate rises.")
+    scale_heads: bool = option(True, "A smaller disparity map is in its own, larger pixels.")
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -87,16 +89,16 @@ class Recipe:
                 )
         if self.steps is None and self.epochs is None:
             raise ValueError("a recipe needs steps or epochs")
-        for name in ("steps", "epochs", "batch", "crop", "learning_rate", "decay", "decay_epochs"):
+        rates = ("learning_rate", "new_model_rate", "decay", "decay_epochs")
+        for name in ("steps", "epochs", "batch", "crop", *rates):
             self._require(name, "positive", lambda value: 0 < value < math.inf)
-        self._require("new_model_rate", "positive", lambda value: 0 < value < math.inf)
         for name in ("weight_decay", "final_learning_rate", "warmup", "clip", "seed", "losses"):
             self._require(name, "zero or more", lambda value: 0 <= value < math.inf)
-        for name in ("betas", "ema"):
+        for name in ("betas", "ema", "pct_start"):
             self._require(name, "at least 0 and under 1", lambda value: 0 <= value < 1)
         self._require("head_weights", "zero or more", lambda value: 0 <= value < math.inf)
         self._require("quality", "from 1 to 100", lambda value: 1 <= value <= 100)
-        if not any(self.losses.values()):
+        if self.losses and not any(self.losses.values()):
             raise ValueError(f"losses must have a weight above zero, got {self.losses}")
 
     def _require(self, name: str, condition: str, holds: Callable[[float], bool]) -> None:
@@ -118,12 +120,12 @@ class Recipe:
         """
         defaults: dict[str, Any] = {
             "learning_rate": self.new_model_rate,
-            "warmup": _FINE_TUNING_WARMUP if fine_tuning else 0,
+            "warmup": _FINE_TUNING_WARMUP if fine_tuning and self.schedule != "one-cycle" else 0,
             "freeze_norm": fine_tuning,
         }
         if fine_tuning:
-            steadiness = math.sqrt(min(self.batch / _FINE_TUNING_BATCH, 1))
-            defaults["learning_rate"] = steadiness * min(self.new_model_rate, _FINE_TUNING_RATE)
+            factor = math.sqrt(min(self.batch / _FINE_TUNING_BATCH, 1))
+            defaults["learning_rate"] = factor * min(self.new_model_rate, _FINE_TUNING_RATE)
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     @property
@@ -141,6 +143,8 @@ class Recipe:
         if self.schedule == "step":
             epoch = step * self.batch // scenes
             rate = self.peak_rate * self.decay ** (epoch // self.decay_epochs)
+        elif self.schedule == "one-cycle":
+            rate = self.peak_rate * _one_cycle(step, self.length(scenes), self.pct_start)
         else:
             left = {
                 "constant": 1.0,
@@ -151,8 +155,15 @@ class Recipe:
         return rate * min((step + 1) / ((self.warmup or 0) + 1), 1)
 
 
+def _one_cycle(step: int, length: int, pct_start: float) -> float:
+    """The share of the peak rate that PyTorch's `OneCycleLR` gives with its defaults."""
+    peak = pct_start * length - 1
+    lowest, end = (1 / 25, 0) if step < peak else (1 / 25e4, length - 1)
+    return lowest + (1 - lowest) * (1 + math.cos(math.pi * (step - peak) / (end - peak))) / 2
+
+
 def _without_numpy(value: Any) -> Any:
-    """NumPy's numbers as Python's, which a checkpoint can store."""
+    """Convert NumPy values to Python ones, which a checkpoint can store."""
     if isinstance(value, dict):
         return {name: _without_numpy(each) for name, each in value.items()}
     if isinstance(value, tuple | list | np.ndarray):

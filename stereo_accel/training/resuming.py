@@ -1,4 +1,4 @@
-"""Decides where a run starts: afresh, beside one that it will replace, or from a checkpoint."""
+"""Decides whether a run starts from scratch, overwrites another, or resumes."""
 
 import json
 import warnings
@@ -12,7 +12,7 @@ from torch import Tensor
 from stereo_accel.data.decoded import UnreadableSceneError, read_scene
 from stereo_accel.training import folder as files
 from stereo_accel.training.checkpoint import Checkpoint, read_checkpoint
-from stereo_accel.training.feeding import Datasets
+from stereo_accel.training.loader import Datasets
 from stereo_accel.training.recipe import Recipe
 
 _LENGTH = ("steps", "epochs")
@@ -22,13 +22,13 @@ _CHANGED_SCENES_READ = 32
 @dataclass(frozen=True)
 class Start:
     stages: list[Recipe]
-    """Those that have begun hold the defaults that they began with."""
+    """A stage that has started keeps the defaults that it started with."""
     stage: int = 0
     checkpoint: Checkpoint | None = None
     replacing: bool = False
     """Whether the folder holds another run, which is kept until this one saves weights."""
     extended: bool = False
-    mended: bool = False
+    data_repaired: bool = False
     """Whether the data has changed, after the run met an unreadable file."""
 
 
@@ -45,28 +45,28 @@ def find_start(
     places = [place for place in (replacement, folder) if files.holds_a_run(place)]
     if overwrite or not places:
         return Start(stages, replacing=folder in places)
-    starts, refusals = [], []
+    starts, errors = [], []
     for place in places:
         try:
             paths = files.checkpoints(place, len(stages) if place == folder else 1)
-            start = _continue(place, paths, stages, datasets, fingerprints)
+            start = _resume(place, paths, stages, datasets, fingerprints)
             starts.append(replace(start, replacing=place == replacement))
-        except (ValueError, FileExistsError) as refusal:
-            refusals.append(refusal)
+        except (ValueError, FileExistsError) as error:
+            errors.append(error)
     starts = [start for start in starts if not start.extended] or starts
     if not starts:
-        raise refusals[0]
+        raise errors[0]
     if len(starts) > 1:
         raise FileExistsError(
             f"{folder} holds a run, and the beginning of one that was to overwrite it, and either "
             f"could be resumed: delete {replacement} to keep the first, or overwrite it again"
         )
-    if starts[0].mended:
-        warnings.warn("going on with the scenes that were mended or removed", stacklevel=3)
+    if starts[0].data_repaired:
+        warnings.warn("resuming after scenes were repaired or removed", stacklevel=3)
     return starts[0]
 
 
-def _continue(
+def _resume(
     place: Path,
     paths: list[Path],
     stages: list[Recipe],
@@ -79,7 +79,7 @@ def _continue(
         stages[index] = _same_recipe(checkpoint, stages[index])
         lengths = {name: checkpoint.run["recipe"].get(name) for name in _LENGTH}
         planned = replace(stages[index], **lengths)
-        if index < len(paths) - 1:  # the next has begun from it, so it stays as it is
+        if index < len(paths) - 1:  # a later stage has started from it, so its length is fixed
             stages[index] = planned
     scenes = sum(checkpoint.run["scenes"])
     before, now = planned.length(scenes), stages[index].length(scenes)
@@ -88,25 +88,25 @@ def _continue(
             f"{path} is from a run of {before} steps, which can be made longer but not {now}"
         )
     try:
-        mended = _data_changed(
+        data_repaired = _data_changed(
             checkpoint, datasets, fingerprints, (place / files.UNREADABLE).exists()
         )
     except UnreadableSceneError:
         (place / files.UNREADABLE).touch()
         raise
-    return Start(stages, index, checkpoint, extended=now > before, mended=mended)
+    return Start(stages, index, checkpoint, extended=now > before, data_repaired=data_repaired)
 
 
 def _same_recipe(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
-    """Only what the checkpoint knows of is compared, so later releases may add options."""
-    then = checkpoint.run["recipe"]
+    """Only the options in the checkpoint are compared, so later releases may add options."""
+    stored = checkpoint.run["recipe"]
     defaults = asdict(recipe.resolved(fine_tuning=False))
-    left_open = [k for k in then if defaults.get(k) is not None and getattr(recipe, k) is None]
-    recipe = replace(recipe, **{name: then[name] for name in left_open})
+    unset = [k for k in stored if defaults.get(k) is not None and getattr(recipe, k) is None]
+    recipe = replace(recipe, **{name: stored[name] for name in unset})
     now = json.loads(json.dumps(asdict(recipe)))
     changes = [
         f"{name} was {value} and is {now.get(name)}"
-        for name, value in then.items()
+        for name, value in stored.items()
         if name not in _LENGTH and now.get(name) != value
     ]
     if changes:
@@ -115,33 +115,36 @@ def _same_recipe(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
 
 
 def _data_changed(
-    checkpoint: Checkpoint, datasets: Datasets, fingerprints: Sequence[Tensor], may_be_mended: bool
+    checkpoint: Checkpoint,
+    datasets: Datasets,
+    fingerprints: Sequence[Tensor],
+    may_be_repaired: bool,
 ) -> bool:
-    """Raises unless the data is the same, or the change can be put down to mending it."""
-    refusal = f"{checkpoint.path} is from a run on other data"
+    """Raises unless the data is the same, or could be a repair of it."""
+    problem = f"{checkpoint.path} is from a run on other data"
     advice = "to train on this data, start a new run with its weights as init"
     then, now = checkpoint.run["scenes"], [len(scenes) for scenes in datasets]
     counts = ValueError(
-        f"{refusal}: its datasets had {then} scenes, and these have {now}; {advice}"
+        f"{problem}: its datasets had {then} scenes, and these have {now}; {advice}"
     )
     if len(then) != len(now):
         raise counts
     changed = False
     for number, scenes in enumerate(datasets):
         new = fingerprints[number].tolist()
-        # A checkpoint without fingerprints vouches only for the number of scenes.
+        # A checkpoint without fingerprints records only the number of scenes.
         unknown = (new + [0] * then[number])[: then[number]]
         old = checkpoint.fingerprints[number].tolist() if checkpoint.fingerprints else unknown
         if old == new:
             continue
         changed, added, gone = True, Counter(new) - Counter(old), Counter(old) - Counter(new)
-        if may_be_mended and added.total() <= gone.total() <= (len(old) + 1) // 2:
+        if may_be_repaired and added.total() <= gone.total() <= (len(old) + 1) // 2:
             continue
-        # A file that has been damaged since is named as that.
+        # Reading the changed scenes reports any that has been damaged.
         suspects = [index for index, each in enumerate(new) if each in added]
         names = [read_scene(scenes, index).name for index in suspects[:_CHANGED_SCENES_READ]]
         if len(old) != len(new):
             raise counts
         how = f"scenes differ, such as {names[0]}" if names else "the scenes' order differs"
-        raise ValueError(f"{refusal}: {how}; {advice}")
+        raise ValueError(f"{problem}: {how}; {advice}")
     return changed

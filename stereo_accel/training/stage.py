@@ -1,7 +1,7 @@
-"""The one training loop: a stage's steps, with their curves, pictures and saves."""
+"""The training loop: one stage's steps, with logging and saving."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,18 @@ from torch import Tensor, nn
 from stereo_accel.data import Scene, with_truth
 from stereo_accel.data.decoded import UnreadableSceneError
 from stereo_accel.graphs import is_known_to_replay
-from stereo_accel.serialisation import native
-from stereo_accel.serialisation.building import Weights
-from stereo_accel.training import feeding
+from stereo_accel.serialisation.native import checked_settings, write_weights
 from stereo_accel.training import folder as files
+from stereo_accel.training import loader
 from stereo_accel.training.checkpoint import Checkpoint, write_checkpoint
 from stereo_accel.training.environment import Environment, Process
 from stereo_accel.training.monitor import Monitor
 from stereo_accel.training.recipe import Recipe
 from stereo_accel.training.step import TrainingStep
-from stereo_accel.training.stopping import Stop
-from stereo_accel.training.tasks import TASKS, Task
+from stereo_accel.training.stopping import StopRequest
+from stereo_accel.training.tasks import TASKS, DisparityTask, Loss, Task
 
-_MOST_IDLE_STEPS = 100
+_MAX_WASTED_STEPS = 100
 
 
 @dataclass
@@ -33,16 +32,17 @@ class Run:
     """What the stages share."""
 
     folder: Path
-    datasets: feeding.Datasets
+    datasets: loader.Datasets
     fingerprints: list[Tensor]
     validation: Sequence[Scene] | None
     environment: Environment
     process: Process
-    stop: Stop
+    stop: StopRequest
+    loss: Loss | None
     replacing: bool
     """Whether the folder still holds the run that this one overwrites."""
-    mended: bool
-    """Whether the last checkpoint is from before some scenes were mended or removed."""
+    data_repaired: bool
+    """Whether the last checkpoint is from before some scenes were repaired or removed."""
 
     @property
     def home(self) -> Path:
@@ -50,7 +50,7 @@ class Run:
 
 
 class Stage:
-    """Building one checks what can be checked, so that a bad request does not fail days later."""
+    """The constructor checks the recipe and the data, so that mistakes show at once."""
 
     def __init__(self, run: Run, recipe: Recipe, folder: Path, model: nn.Module) -> None:
         if recipe.batch % run.process.count:
@@ -67,38 +67,44 @@ class Stage:
         given = {id(each): each for each in (*run.datasets, run.validation) if each}
         usable = {k: with_truth(v) if task.needs_disparity else v for k, v in given.items()}
         self.datasets = [usable[id(scenes)] for scenes in run.datasets]
-        for scenes in self.datasets:
-            feeding.check_truth(scenes, task)
-            feeding.first_batch([scenes], task, 1)
+        for scenes in usable.values():
+            if task.needs_disparity:
+                task.check_truth(scenes)
+            loader.first_batch([scenes], task, 1)
         shown = [usable[id(run.validation)]] if run.validation else self.datasets
-        self.sample = feeding.first_batch(shown, task, 4)
+        self.sample = loader.first_batch(shown, task, 4)
         self.scenes = sum(map(len, self.datasets))
         self.length = recipe.length(self.scenes)
 
+    @property
+    def home(self) -> Path:
+        return self.run.home if self.run.replacing else self.folder
+
     def _task(self, model: nn.Module) -> Task:
-        return TASKS[self.recipe.architecture](model, self.recipe, self.run.environment.vgg_weights)
+        task = TASKS[self.recipe.architecture]
+        return task(model, self.recipe, self.run.environment.vgg_weights, self.run.loss)
 
     def train(self, model: Any, checkpoint: Checkpoint | None, record: dict[str, Any]) -> None:
-        """Go on from `checkpoint` until the end, or until asked to stop. `record` is provenance."""
+        """Train from `checkpoint` to the end, or until asked to stop. `record` is provenance."""
         run, start = self.run, checkpoint.step if checkpoint else 0
         if start >= self.length and not run.replacing and (self.folder / files.WEIGHTS).exists():
             return
-        self._record = record
-        self._settings = native.settings_of(model) if native.can_rebuild(model) else None
-        graph = (
-            is_known_to_replay(model) if run.environment.graph is None else run.environment.graph
-        )
+        self._record, self._settings = record, None
+        with suppress(TypeError, ValueError):  # a user's model cannot be rebuilt from settings
+            self._settings = checked_settings(model)
+        if (graph := run.environment.graph) is None:
+            graph = run.loss is None and is_known_to_replay(model)
         torch.manual_seed(self.recipe.seed)
         task = self._task(model.to(run.process.device))
-        bfloat16 = run.process.precision == "bf16"
+        # On a CPU, oneDNN's bfloat16 weight gradient of a 3D convolution holds uninitialised memory
+        # if the volume is only two levels deep (seen in PyTorch 2.14).
+        unsafe = run.process.device.type == "cpu" and isinstance(task, DisparityTask)
+        bfloat16 = run.process.precision == "bf16" and not unsafe
         with closing(TrainingStep(task, self.recipe, bfloat16=bfloat16, graph=graph)) as step:
             if checkpoint:
                 _restore(step, checkpoint)
-            place = run.home if run.replacing else self.folder
-            monitor = Monitor(
-                place, self.folder.name, start, self.length, leader=run.process.leader
-            )
-            with closing(monitor):
+            progress = self.folder.name, start, self.length
+            with closing(Monitor(self.home, *progress, is_main=run.process.is_main)) as monitor:
                 self._save(step, monitor, start, replace=start >= self.length)
                 self._take_steps(step, monitor, start)
 
@@ -106,26 +112,24 @@ class Stage:
         run, recipe, environment = self.run, self.recipe, self.run.environment
         cache = run.folder / files.CACHE / ("truth" if step.task.needs_disparity else "views")
         steps = range(start, self.length)
-        batches = feeding.batches(
-            self.datasets, step.task, recipe, steps, cache, environment, run.process
-        )
-        done, taught = start, start > 0
+        batches = loader.batches(self.datasets, step.task, steps, cache, environment, run.process)
+        done, had_truth = start, start > 0
         try:
             for index, batch in enumerate(batches, start):
                 _seed(recipe.seed, index, run.process)
-                taught = taught or feeding.teaches(batch, step.task)
+                had_truth = had_truth or bool(step.task.valid(batch["target"]).any())
                 rate, done = recipe.learning_rate_at(index, self.scenes), index + 1
                 monitor.add(step(batch, index, rate), rate)
                 saving = done % environment.save_every == 0 or done == self.length
                 stopping = run.stop.requested(run.process, done)
                 if saving or stopping or done % environment.log_every == 0:
                     monitor.flush(done)
-                    self._check_progress(done, monitor.skipped_in_a_row, taught)
+                    self._check_progress(done, monitor.skipped_in_a_row, had_truth)
                 if saving or stopping:
-                    # Somebody who stops an overwrite may well want the old run after all.
-                    self._save(step, monitor, done, replace=saving and taught)
+                    # Someone who stops an overwrite may want the old run after all.
+                    self._save(step, monitor, done, replace=saving and had_truth)
                 if stopping and done < self.length:
-                    monitor.say(f"stopped and saved at step {done}: resume the run to go on")
+                    monitor.print(f"stopped and saved at step {done}: resume the run to continue")
                     return
                 if saving:
                     monitor.sample(step, self.sample, done)
@@ -136,25 +140,32 @@ class Stage:
         finally:
             batches.close()
 
-    def _check_progress(self, done: int, skipped_in_a_row: int, taught: bool) -> None:
-        patience = min(_MOST_IDLE_STEPS, self.length)
+    def _check_progress(self, done: int, skipped_in_a_row: int, had_truth: bool) -> None:
+        patience = min(_MAX_WASTED_STEPS, self.length)
         if skipped_in_a_row >= patience:
+            advice = ", or mask the target's NaNs with batch['valid']" if self.run.loss else ""
             raise ValueError(
                 f"the loss or its gradient was not finite in the last {skipped_in_a_row} steps: "
-                "lower the learning rate"
+                f"lower the learning rate{advice}"
             )
-        if not taught and done >= patience:
+        if not had_truth and done >= patience:
             raise ValueError(
                 f"no crop in {done} steps had a valid pixel: the true disparity is nearly all "
                 "unknown, or outside the model's min_disparity and max_disparity"
             )
 
     def _save(self, step: TrainingStep, monitor: Monitor, done: int, *, replace: bool) -> None:
-        """`replace` lets this run take the place of the one that it overwrites."""
+        """With `replace`, also delete the run that this one overwrites."""
         run, model = self.run, step.averaged
-        if not run.process.leader:
+        if not run.process.is_main:
             run.replacing &= not replace
             return
+        # The weights come first, so that a finished checkpoint implies finished weights.
+        if done and (replace or not run.replacing):
+            path = self.home / files.WEIGHTS
+            if not all(weight.isfinite().all() for weight in model.parameters()):
+                raise ValueError(f"{path} was not written: the weights are no longer finite")
+            write_weights(path, model, self._settings, self._record | {"steps": done})
         description = {
             "recipe": asdict(self.recipe),
             "architecture": type(model).__name__,
@@ -162,26 +173,12 @@ class Stage:
             "scenes": [len(scenes) for scenes in run.datasets],
             "provenance": self._record,
         }
-
-        def checkpoint(folder: Path) -> None:
-            path = folder / files.CHECKPOINT
-            write_checkpoint(path, done, description, step.parts(), run.fingerprints)
-            if run.mended:
-                (run.home / files.UNREADABLE).unlink(missing_ok=True)
-                run.mended = False
-
-        if run.replacing:  # also when about to replace, so that being killed then loses nothing
-            checkpoint(run.home)
-            if not replace:
-                return
-        if done:  # first, so that a finished checkpoint vouches for finished weights
-            path, tensors = self.folder / files.WEIGHTS, native.stored_tensors(model)
-            if not all(weight.isfinite().all() for weight in model.parameters()):
-                raise ValueError(f"{path} was not written: the weights are no longer finite")
-            weights = Weights(type(model).__name__, self._settings, tensors)
-            native.write(path, weights, self._record | {"steps": done})
-        checkpoint(self.folder)
-        if run.replacing:
+        path = self.home / files.CHECKPOINT
+        write_checkpoint(path, done, description, step.parts(), run.fingerprints)
+        if run.data_repaired:
+            (run.home / files.UNREADABLE).unlink(missing_ok=True)
+            run.data_repaired = False
+        if run.replacing and replace:
             with monitor.moving_to(self.folder, done):
                 files.finish_replacing(run.folder, self.folder)
             run.replacing = False
@@ -197,7 +194,7 @@ def _restore(step: TrainingStep, checkpoint: Checkpoint) -> None:
 
 
 def _seed(seed: int, step: int, process: Process) -> None:
-    """Seeding every step leaves no generator state for a checkpoint to hold."""
+    """Seed every step, so that a checkpoint need not store any generator's state."""
     value = int(np.random.SeedSequence([seed, step, process.rank]).generate_state(1)[0])
     torch.default_generator.manual_seed(value)
     if process.device.type == "cuda":

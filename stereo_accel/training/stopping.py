@@ -15,12 +15,12 @@ from stereo_accel.training.environment import Process
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STEPS_BETWEEN_GPU_POLLS = 10  # asking the other processes makes the host wait for its GPU
-_ECHO_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that has already come from the terminal
+_DUPLICATE_SECONDS = 1.0  # a launcher may pass on a Ctrl-C that has already come from the terminal
 _LOADER_GRACE_SECONDS = 25.0
 
 
-class Stop:
-    """Listens for the signals, and later acts on one as the process would have."""
+class StopRequest:
+    """Records a signal, so that it can be raised again once the run has been saved."""
 
     def __init__(self) -> None:
         self._signal, self._time = 0, 0.0
@@ -29,17 +29,17 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():  # no other gets signals
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self._handlers = {number: signal.signal(number, self._record) for number in _SIGNALS}
         try:
             yield
         finally:
             for number, handler in self._handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _record(self, number: int, frame: object) -> None:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._time > _ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._time > _DUPLICATE_SECONDS:
             raise KeyboardInterrupt  # asked twice, so do not wait for the step
 
     def requested(self, process: Process, done: int = 0) -> bool:
@@ -48,13 +48,13 @@ class Stop:
             return bool(self._signal)
         if process.device.type == "cuda" and done % _STEPS_BETWEEN_GPU_POLLS:
             return False
-        anyones = torch.tensor(self._signal, device=process.device)
-        dist.all_reduce(anyones, dist.ReduceOp.MAX)
-        agreed = int(anyones)
+        highest = torch.tensor(self._signal, device=process.device)
+        dist.all_reduce(highest, dist.ReduceOp.MAX)
+        agreed = int(highest)
         self._signal = self._signal or agreed
         return bool(agreed)
 
-    def act(self) -> None:
+    def reraise(self) -> None:
         """Raise `KeyboardInterrupt` or `SystemExit` if a signal came."""
         if not self._signal:
             return
@@ -63,9 +63,8 @@ class Stop:
         raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
 
 
-def outlast_signals(worker: int) -> None:
-    """For a loader process. Terminals and clusters signal those too, and one that died at once
-    would make PyTorch raise in the middle of the trainer's step."""
+def delay_worker_exit(worker: int) -> None:
+    """Loader workers get signals too. If one exited at once, PyTorch would raise mid-step."""
 
     def end_later(number: int, frame: object) -> None:
         timer = threading.Timer(_LOADER_GRACE_SECONDS, os._exit, [0])

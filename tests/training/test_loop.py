@@ -156,6 +156,19 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
     torch.testing.assert_close(states["model"], checkpoint.states["model"], rtol=0, atol=0.02)
 
 
+def test_a_checkpoint_from_release_0_2_0_resumes_to_that_releases_weights(tmp_path):
+    """The file is frozen. It has fingerprints of its scenes, and no checksum."""
+    stored = Path(__file__).with_name("checkpoint-0.2.0.safetensors")
+    (tmp_path / "checkpoint.safetensors").write_bytes(stored.read_bytes())
+    ramp = torch.arange(2 * 3 * 40 * 48).mul(37).remainder(256).view(2, 3, 40, 48) / 255
+    scenes = [[Scene("ramp", *ramp, torch.full((40, 48), 3.0))]]
+    model = {"width": 4, "blocks": 1, "scale": 2}
+    recipe = replace(RECIPES["nafssr"][0], model=model, steps=3, batch=1, crop=(8, 8))
+    weights = train(recipe, scenes, tmp_path, resume=True, environment=Environment(device="cpu"))
+    assert_same_weights(weights, stored.with_name("weights-0.2.0.safetensors"), tolerance=1e-5)
+    assert sa.load(stored.with_name("weights-0.2.0.safetensors")).scale == 2
+
+
 def test_a_version_1_fine_tuning_run_keeps_the_settings_that_it_began_with(tmp_path):
     """Version 0.1.0 stored no fingerprints, and had no defaults of its own for `init`."""
     recipe = replace(RECIPES["sled-net-kitti"][0], steps=2, batch=1, crop=(32, 32))

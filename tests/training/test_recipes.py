@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from stereo_accel.training import RECIPES, Environment
 
@@ -69,3 +70,15 @@ def test_numpy_numbers_become_ones_that_json_can_store():
         RECIPES["nafssr"][0], steps=np.int64(3), crop=np.array([4, 6]), model={"scale": np.int8(2)}
     )
     assert json.dumps([stage.steps, stage.crop, stage.model]) == '[3, [4, 6], {"scale": 2}]'
+
+
+@pytest.mark.parametrize(("steps", "pct_start"), [(300, 0.01), (40, 0.3), (7, 0.05)])
+def test_one_cycle_is_pytorchs(steps, pct_start):
+    stage = replace(RECIPES["sled-net"][0], steps=steps, schedule="one-cycle", pct_start=pct_start)
+    stage = stage.resolved(fine_tuning=True)
+    adam = torch.optim.AdamW([torch.zeros(1)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, 1e-4, steps, pct_start=pct_start)
+    for step in range(steps):
+        assert stage.learning_rate_at(step, 1) == pytest.approx(schedule.get_last_lr()[0])
+        adam.step()
+        schedule.step()

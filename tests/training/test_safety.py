@@ -79,7 +79,7 @@ def test_an_unreadable_file_is_named_and_the_run_goes_on_without_it(tmp_path, wo
     pairs(data)
     for side in ("left", "right") if remove else ():
         (data / side / name).unlink()
-    with pytest.warns(UserWarning, match="mended or removed"):
+    with pytest.warns(UserWarning, match="repaired or removed"):
         train(TINY, opened(data), run, resume=True)
     assert steps_done(run) == 4 and not list(run.glob(".*"))
 
@@ -91,7 +91,7 @@ def test_a_file_that_is_damaged_between_sittings_is_named_as_that(tmp_path):
     with pytest.raises(ValueError, match=r"right/2\.png is cut off"):
         train(LONGER, opened(data), run, resume=True)
     (data / "left/2.png").unlink(), (data / "right/2.png").unlink()
-    with pytest.warns(UserWarning, match="mended or removed"):
+    with pytest.warns(UserWarning, match="repaired or removed"):
         train(LONGER, opened(data), run, resume=True)
     assert steps_done(run) == 8
 
@@ -108,7 +108,7 @@ def test_the_old_run_stays_until_the_new_one_saves_trained_weights(tmp_path):
     train([TINY, TINY], SCENES, run, resume=True)
     assert [contents(folder) for folder in (run, run / "stage-1", run / "stage-2")] == before
 
-    with pytest.warns(UserWarning, match="mended"):
+    with pytest.warns(UserWarning, match="repaired"):
         weights = train(TINY, pairs(data), run, resume=True, environment=EXACT)
     assert_same_weights(weights, train(TINY, opened(data), tmp_path / "whole", environment=EXACT))
     assert (run / "notes.txt").exists() and not [*run.glob(".*"), *run.glob("stage-*/*")]
@@ -259,7 +259,7 @@ def test_a_users_own_model_trains_resumes_and_loads(tmp_path):
         sa.load(weights)
 
     train(replace(OWN, steps=2), SCENES, tmp_path / "cut", model=new())
-    with pytest.raises(ValueError, match="trains a Matcher: pass one as model"):
+    with pytest.raises(ValueError, match=r"a Matcher, .* to train as model="):
         train(OWN, SCENES, tmp_path / "cut", resume=True)
     resumed = train(OWN, SCENES, tmp_path / "cut", model=Matcher(), resume=True)
     assert_same_weights(resumed, tmp_path / "whole/stage-1/weights.safetensors")

@@ -6,14 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import stereo_accel as sa
 from stereo_accel.data.batches import Batches
 from stereo_accel.data.decoded import DecodedScenes
 from stereo_accel.training import RECIPES
-from stereo_accel.training.learner import Learner
 from stereo_accel.training.muon import _orthogonalise
+from stereo_accel.training.optimiser import GuardedOptimiser
 from stereo_accel.training.step import TrainingStep
 from stereo_accel.training.tasks import TASKS
 from tests.support.vgg import random_vgg_folder
@@ -82,10 +81,10 @@ def test_a_non_finite_loss_changes_nothing(recipe, poisoned, poison, device):
 def test_updates_are_adams_with_clipping():
     ours = torch.nn.Linear(3, 3)
     theirs = copy.deepcopy(ours)
-    learner = Learner(ours, NAFSSR)
+    optimiser = GuardedOptimiser(ours, NAFSSR)
     adam = torch.optim.Adam(theirs.parameters(), 3e-3, (0.9, 0.9))
     for x in torch.rand(4, 3) * torch.tensor([[1], [100], [1], [10]]):
-        learner.update(ours(x).square().sum())
+        optimiser.update(ours(x).square().sum())
         adam.zero_grad()
         theirs(x).square().sum().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.01)
@@ -124,21 +123,6 @@ def test_a_quick_start_is_the_image_skip_alone(recipe):
     left, right = torch.rand(2, 1, 3, 8, 8)
     output = build(replace(recipe, quick_start=True))[0].task.model(left, right)[0]
     torch.testing.assert_close(output, F.interpolate(left, output.shape[2:], mode="bilinear"))
-
-
-def test_on_the_cpu_two_level_volumes_avoid_bfloat16s_faulty_weight_gradient():
-    seen = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator is torch.ops.aten.convolution_backward.default and args[1].dim() == 5:
-                seen.add((args[1].shape[2], args[1].dtype))
-            return operator(*args, **(kwargs or {}))
-
-    step, batches = build(replace(SLED_NET, model={"max_disparity": 64}), bfloat16=True)
-    with Watch():
-        assert step(batches[0], 0, 1e-3)["skipped"] == 0
-    assert {(2, torch.float32), (16, torch.bfloat16)} <= seen and (2, torch.bfloat16) not in seen
 
 
 def test_the_last_stage_uses_every_loss_of_the_paper(tmp_path):

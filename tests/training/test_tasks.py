@@ -51,7 +51,7 @@ def first_losses(model, recipe):
 def test_any_module_with_the_call_gets_a_gradient_and_a_score(recipe, finish):
     model = Own(finish)
     task, batch, losses = first_losses(model, recipe.resolved(fine_tuning=True))
-    sum(losses.values()).backward()
+    losses["total"].backward()
     assert model.layers[0].weight.grad.any() and not model.layers[1].running_mean.any()
     scores, picture = task.assess(model(*views(batch)), batch)
     assert all(score > 0 for score in scores.values()) and len(picture) == 3

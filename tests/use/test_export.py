@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import stereo_accel as sa
-from stereo_accel.serialisation import onnx_export
 from tests.use.conftest import livened
 
 onnx = pytest.importorskip("onnx")
@@ -47,7 +46,7 @@ def test_the_command_exports_each_architecture(cli, here, models, weights, task,
 def test_psmnet_exports_with_aligned_corners_and_a_negative_minimum(tmp_path):
     model = sa.models.PSMNet(22, -6, hourglasses=1, align_corners=True)
     model = livened(model, *torch.rand(2, 2, 3, 32, 64))
-    onnx_export.export_onnx(model, tmp_path / "model.onnx")
+    sa.export(model, tmp_path / "model.onnx")
     assert_portable(tmp_path / "model.onnx", model, (1, 3, 270, 32), 0.01)
 
 
@@ -57,5 +56,37 @@ def test_a_file_that_disagrees_with_pytorch_is_not_kept(tmp_path):
             return left + torch.compiler.is_exporting(), left * right
 
     with pytest.raises(ValueError, match="differs from PyTorch by 1"):
-        onnx_export.export_onnx(Diverging(), tmp_path / "model.onnx")
+        sa.export(Diverging(), tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir())
+
+
+class Strided(torch.nn.Module):
+    """A user's matcher that takes only multiples of 32, and returns a dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = torch.nn.Conv2d(3, 2, 32, 32), torch.nn.ConvTranspose2d(2, 1, 32, 32)
+
+    def forward(self, left, right):
+        return {"disp_pred": self.up(self.down(left)) + 9 * right[:, :1], "features": left}
+
+
+def test_a_users_model_exports_with_the_padding_that_it_needs(tmp_path):
+    model = Strided()
+    sa.export(model, tmp_path / "model.onnx")
+
+    def padded(*views):
+        views = (torch.nn.functional.pad(view, (0, 6, 0, 9), "replicate") for view in views)
+        return model(*views)["disp_pred"][:, 0, :-9, :-6]
+
+    assert_portable(tmp_path / "model.onnx", padded, (3, 3, 55, 90), 1e-4)
+
+
+def test_a_model_of_one_size_exports_at_that_size(tmp_path):
+    class Fixed(torch.nn.Linear):
+        def forward(self, left, right):
+            return super().forward(left - right).sum(1)
+
+    with pytest.raises(ValueError, match="--size"):
+        sa.export(Fixed(20, 20), tmp_path / "model.onnx")
+    assert list(sa.export(Fixed(20, 20), tmp_path / "model.onnx", size=(8, 20))) == [(1, 8, 20)]

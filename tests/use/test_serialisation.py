@@ -5,16 +5,19 @@ import re
 import struct
 import types
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.utils import parametrizations, prune
 
 import stereo_accel as sa
 from stereo_accel.serialisation import BUNDLED
+from stereo_accel.serialisation.loading import locate
+from stereo_accel.serialisation.reading import read_file
 from stereo_accel.training.checkpoint import write_checkpoint
 from tests.support.golden import golden_state_dict, golden_views, load_golden
 
@@ -113,6 +116,7 @@ def test_version_1_names_and_shapes_are_fixed(tmp_path, architecture, settings, 
         names, metadata = file.keys(), file.metadata()
         shapes = sorted((name, file.get_slice(name).get_shape()) for name in names)
     assert json.loads(metadata["settings"]) == settings
+    assert len(metadata.pop("sha256")) == 64
     assert metadata == version_1(architecture, json.loads(metadata["settings"]))
     assert zlib.crc32(json.dumps(shapes).encode()) == checksum
 
@@ -128,6 +132,8 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
 @pytest.mark.parametrize("name", BUNDLED)
 def test_bundled_weights_load_by_name(name):
     expected = {"m": sa.models.MarsSQE, "n": sa.models.NAFSSR, "s": sa.models.SLEDNet}[name[0]]
+    with safe_open(locate(name), "pt") as file:
+        assert "sha256" in file.metadata()
     model = sa.load(name)
     assert type(model) is expected
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
@@ -387,3 +393,56 @@ def test_provenance_comes_back_and_changes_nothing_else(tmp_path):
     sa.save(model, tmp_path / "b")
     assert [sa.serialisation.read_provenance(tmp_path / name) for name in "ab"] == [{"seed": 3}, {}]
     assert_same_model(sa.load(tmp_path / "a"), model)
+
+
+@pytest.mark.parametrize("kind", ["weights", "checkpoint", "bundled"])
+@pytest.mark.parametrize("damage", ["second half", "one bit", "settings"])
+def test_damage_that_leaves_a_valid_file_fails_the_checksum(tmp_path, kind, damage):
+    path, model = tmp_path / "a", tiny()
+    if kind == "checkpoint":
+        run = {"architecture": "NAFSSR", "settings": model.settings}
+        write_checkpoint(path, 0, run, {"model": model})
+    else:
+        sa.save(model, path)
+    data = bytearray((locate("nafssr-t-x2") if kind == "bundled" else path).read_bytes())
+    header = 8 + int.from_bytes(data[:8], "little")
+    if damage == "second half":
+        middle = (header + len(data)) // 2
+        data[middle:] = bytes(len(data) - middle)
+    elif damage == "one bit":
+        data[header + 8] ^= 1
+    else:
+        data[data.index(b"drop_path") + 15] = ord("3")
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="do not match its checksum"):
+        sa.load(path)
+
+
+def without_checksum(source, path):
+    """The file as release 0.2.0 wrote it."""
+    with safe_open(source, "pt") as file:
+        metadata = {name: value for name, value in file.metadata().items() if name != "sha256"}
+    save_file(load_file(source), path, metadata)
+
+
+@pytest.mark.parametrize("name", [*BUNDLED, "checkpoint-v1", "checkpoint-0.2.0"])
+def test_a_released_file_opens_unless_part_of_it_is_zeros(tmp_path, name):
+    frozen = Path(__file__).parents[1] / f"training/{name}.safetensors"
+    without_checksum(locate(name) if name in BUNDLED else frozen, path := tmp_path / "a")
+    assert read_file(path)[0]
+    whole = path.read_bytes()
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for shares in (0.5, 1), (0.9, 1), (0.2, 0.8):
+        start, stop = (header + int(share * (len(whole) - header)) for share in shares)
+        path.write_bytes(whole[:start] + bytes(stop - start) + whole[stop:])
+        with pytest.raises(ValueError, match="only zeros"):
+            sa.load(path)
+
+
+@pytest.mark.parametrize("pruned", [1, 8, 12])
+def test_a_released_file_may_have_zeros_in_its_last_layer(tmp_path, pruned):
+    model = sa.models.NAFSSR(scale=2, width=8, blocks=1).eval()
+    model.up[0].weight.data[-pruned:] = 0
+    sa.save(model, tmp_path / "a")
+    without_checksum(tmp_path / "a", tmp_path / "b")
+    assert_same_model(sa.load(tmp_path / "b"), model)

@@ -1,6 +1,6 @@
 """The losses and crops of each architecture."""
 
-from stereo_accel.training.tasks.base import Task
+from stereo_accel.training.tasks.base import Loss, Task
 from stereo_accel.training.tasks.disparity import DisparityTask
 from stereo_accel.training.tasks.restoration import EnhancementTask, UpscalingTask
 
@@ -11,4 +11,4 @@ TASKS: dict[str, type[Task]] = {
     "MarsSQE": EnhancementTask,
 }
 
-__all__ = ["TASKS", "Task"]
+__all__ = ["TASKS", "DisparityTask", "Loss", "Task"]

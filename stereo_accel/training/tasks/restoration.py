@@ -1,4 +1,4 @@
-"""Trains NAFSSR, MarsSQE, or any module whose output is a better pair."""
+"""Trains NAFSSR, MarsSQE, or any module that restores a pair."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,11 +14,11 @@ from stereo_accel.losses.disparity import parallax
 from stereo_accel.losses.perceptual import VGGLoss, load_lpips
 from stereo_accel.losses.restoration import attention_cross_entropy, log_mse
 from stereo_accel.models import NAFSSR, MarsSQE
+from stereo_accel.models.outputs import restored_views
 from stereo_accel.nn import SCAM
 from stereo_accel.serialisation import load
 from stereo_accel.training.initialisation import quick_start_restoration
-from stereo_accel.training.recipe import Recipe
-from stereo_accel.training.tasks.base import Task, views
+from stereo_accel.training.tasks.base import Task, eval_mode, views
 
 _LOSSES = ("mse", "mae", "log_mse", "matching", "vgg", "lpips", "parallax", "adversarial")
 
@@ -29,28 +29,26 @@ class RestorationTask(Task):
     `matching` points cross-view attention at the true match, so it needs scenes with disparity.
     """
 
-    inner_losses = ("consistency", "matching")
+    internal_losses = ("consistency", "matching")
     quick_start = staticmethod(quick_start_restoration)
 
-    def __init__(self, model: nn.Module, recipe: Recipe, vgg_weights: Path | None = None) -> None:
-        super().__init__(model, recipe)
-        if recipe.feature_blocks:
+    def set_up(self, model: Any, vgg_weights: Path | None) -> None:
+        if self.recipe.feature_blocks:
             raise ValueError("feature_blocks is for the disparity models")
         self.needs_disparity = "matching" in self.losses
-        device = next(model.parameters()).device
-        helpers = {
-            "vgg": lambda: VGGLoss(vgg_weights),
-            "lpips": lambda: load_lpips(vgg_weights),
-            "parallax": lambda: load(recipe.parallax_model),
-        }
-        for name in helpers.keys() & self.losses:
-            self.outside[name] = helpers[name]().to(device).eval().requires_grad_(False)
-        if "parallax" in self.losses and not hasattr(self.outside["parallax"], "max_disparity"):
-            raise ValueError(f"parallax_model must estimate disparity, got {recipe.parallax_model}")
+        if "vgg" in self.losses:
+            self.helpers["vgg"] = VGGLoss(vgg_weights)
+        if "lpips" in self.losses:
+            self.helpers["lpips"] = load_lpips(vgg_weights)
+        if "parallax" in self.losses:
+            name = self.recipe.parallax_model
+            self.helpers["parallax"] = load(name).requires_grad_(False)
+            if not hasattr(self.helpers["parallax"], "max_disparity"):
+                raise ValueError(f"parallax_model must estimate disparity, got {name}")
         if "adversarial" in self.losses:
-            self.outside["critic"] = AdversarialLoss().to(device)
+            self.helpers["adversarial"] = AdversarialLoss()
 
-    def forward(self, batch: Sample) -> tuple[dict[str, Tensor], Tensor]:
+    def recipe_losses(self, batch: Sample) -> tuple[dict[str, Tensor], Tensor]:
         terms, target = {}, batch["target"]
         matching: list[Tensor] = []
 
@@ -64,10 +62,10 @@ class RestorationTask(Task):
             if "consistency" in self.losses:
                 *pair, terms["consistency"] = self.network(*views(batch), return_consistency=True)
             else:
-                pair = self.network(*views(batch))
+                pair = restored_views(self.network(*views(batch)))
         if matching:
             terms["matching"] = torch.stack(matching).mean()
-        output = torch.stack(list(pair), 1)
+        output = torch.stack(pair, 1)
         if output.shape != target.shape:
             raise ValueError(
                 f"the model must return two views of size {list(target[:, 0].shape)}, "
@@ -76,10 +74,10 @@ class RestorationTask(Task):
         for name in self.losses:
             if name not in ("consistency", "matching"):
                 terms[name] = self._loss(name, output, target)
-        return terms, output.detach()
+        return terms, output
 
     def _supervised(self) -> list[nn.Module]:
-        """The cross-view attention that the `matching` loss teaches."""
+        """The cross-view attention layers that the `matching` loss trains."""
         raise NotImplementedError
 
     def _queries_and_keys(self, attention: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,27 +90,28 @@ class RestorationTask(Task):
         if name == "log_mse":
             return log_mse(output, target)
         if name == "adversarial":
-            return self.outside["critic"].generator_loss(output, target)
+            return self.helpers[name].generator_loss(output, target)
         if name == "parallax":
-            return parallax(self.outside[name], *output.unbind(1), *target.unbind(1))
-        return 2 * self.outside[name](output.flatten(0, 1), target.flatten(0, 1)).float().mean()
+            return parallax(self.helpers[name], *output.unbind(1), *target.unbind(1))
+        return 2 * self.helpers[name](output.flatten(0, 1), target.flatten(0, 1)).float().mean()
 
     def assess(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
-        output, target = torch.stack(output, 1).clamp(0, 1), batch["target"]
+        output, target = torch.stack(restored_views(output), 1).clamp(0, 1), batch["target"]
         given = F.interpolate(batch["left"], target.shape[-2:])
         picture = torch.cat([given[0], output[0, 0], target[0, 0]], 1).cpu()
         return {"psnr": -10 * F.mse_loss(output, target).log10().item()}, picture
 
 
 class UpscalingTask(RestorationTask):
-    ours, known_losses = NAFSSR, (*_LOSSES, "consistency")
+    builtin_model, known_losses = NAFSSR, (*_LOSSES, "consistency")
 
-    def __init__(self, model: Any, recipe: Recipe, vgg_weights: Path | None = None) -> None:
-        scale = getattr(model, "scale", None)
-        if not isinstance(scale, int):
-            scale = _measure_scale(model, recipe.crop)
-        super().__init__(model, recipe, vgg_weights)
-        self.crops = UpscalingCrops(recipe.crop, scale, recipe.augment == "wide")
+    def set_up(self, model: Any, vgg_weights: Path | None) -> None:
+        super().set_up(model, vgg_weights)
+        if not isinstance(scale := getattr(model, "scale", None), int):
+            blank = next(model.parameters()).new_zeros(1, 3, *self.recipe.crop)
+            with torch.no_grad(), eval_mode(model):
+                scale = max(restored_views(model(blank, blank))[0].shape[-1] // blank.shape[-1], 1)
+        self.crops = UpscalingCrops(self.recipe.crop, scale, self.recipe.augment == "wide")
 
     def _supervised(self) -> list[nn.Module]:
         return [*matching_scams(self.network)]
@@ -123,25 +122,19 @@ class UpscalingTask(RestorationTask):
 
 
 def matching_scams(model: NAFSSR) -> list[SCAM]:
-    """Up to four SCAMs: deep enough to know what they see, and with blocks left to use it."""
+    """Up to four SCAMs that are deep enough to have good features, and have blocks after them."""
     scams = [module for module in model.modules() if isinstance(module, SCAM)]
     return scams[len(scams) // 5 :: max(len(scams) // 8, 1)][:4]
 
 
-@torch.no_grad()
-def _measure_scale(model: nn.Module, size: tuple[int, int]) -> int:
-    blank = torch.zeros(1, 3, *size, device=next(model.parameters()).device)
-    return max(model.eval()(blank, blank)[0].shape[-1] // size[1], 1)
-
-
 class EnhancementTask(RestorationTask):
-    ours, known_losses = MarsSQE, _LOSSES
+    builtin_model, known_losses = MarsSQE, _LOSSES
 
-    def __init__(self, model: nn.Module, recipe: Recipe, vgg_weights: Path | None = None) -> None:
-        super().__init__(model, recipe, vgg_weights)
-        if self.needs_disparity and not self.model.settings["attention"]:
-            raise ValueError("the matching loss teaches attention, and this MarsSQE has none")
-        self.crops = JpegCrops(recipe.crop, recipe.quality, recipe.augment == "wide")
+    def set_up(self, model: Any, vgg_weights: Path | None) -> None:
+        super().set_up(model, vgg_weights)
+        if self.needs_disparity and not model.settings["attention"]:
+            raise ValueError("the matching loss trains attention, and this MarsSQE has none")
+        self.crops = JpegCrops(self.recipe.crop, self.recipe.quality, self.recipe.augment == "wide")
 
     def _supervised(self) -> list[nn.Module]:
         return [self.network.match.pixel[0]]

@@ -1,4 +1,4 @@
-"""Turns a loss into an update of one network, with no host sync, so a CUDA graph can replay it."""
+"""Updates a network from a loss without a host sync, so that a CUDA graph can replay it."""
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,8 @@ from stereo_accel.training.muon import Muon, suits_muon
 from stereo_accel.training.recipe import Recipe
 
 
-class Learner:
-    """A network's optimisers, and the guard that keeps a non-finite loss from reaching it."""
+class GuardedOptimiser:
+    """AdamW, or Muon with AdamW. It skips any step whose loss or gradient is not finite."""
 
     def __init__(self, network: nn.Module, recipe: Recipe) -> None:
         self.clip = recipe.clip
@@ -35,17 +35,17 @@ class Learner:
             )
 
     def update(self, loss: Tensor) -> Tensor:
-        """Take a step down `loss` and return 0, or change nothing and return 1."""
+        """Run the backward pass and take a step. Returns 1 if the step was skipped, and else 0."""
         for optimiser in self.optimisers:
             optimiser.zero_grad()
-        # An infinite loss can have finite gradients. NaN ones also tell every other process.
+        # An infinite loss can have finite gradients. As NaN, they make every process skip.
         loss.backward(torch.where(loss.detach().isfinite(), 1.0, torch.nan).to(loss.dtype))
         gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         skipped = (~norm.isfinite()).float()
         divisor = (norm / self.clip).clamp(min=1) if self.clip else torch.ones_like(norm)
         for optimiser in self.optimisers:
-            # How GradScaler talks to fused optimisers, which then decide on the device.
+            # As with GradScaler, a fused optimiser reads these two on the device.
             optimiser.grad_scale, optimiser.found_inf = divisor, skipped  # type: ignore[attr-defined]
             optimiser.step()
         self._guard_statistics(skipped)
@@ -63,7 +63,7 @@ class Learner:
         private.foreach_copy_(self.statistics + self._good_statistics, shaped + shaped)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The optimisers' tensors, by the name of the weight that they belong to."""
+        """The optimisers' tensors, named `PARAMETER:KEY`."""
         return {
             f"{name}:{key}": tensor
             for optimiser in self.optimisers

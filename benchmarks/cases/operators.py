@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -16,10 +17,11 @@ from benchmarks.rivals.attention import (
     both_ways,
     both_ways_sharing_scores,
     in_patches,
+    with_bias,
 )
 from benchmarks.rivals.stock import compiled
 
-LEVELS, FACTOR, RADIUS = 48, 4, 4
+LEVELS, HYPOTHESES, FACTOR, RADIUS, HEADS = 48, 16, 4, 4, 8
 
 
 def operator(
@@ -108,6 +110,18 @@ def _attention() -> Iterator[Case]:
         "32x30x90 1x270x480",
         "1x24x256",
     )
+    yield operator(
+        "epipolar_attention_bias_C128",
+        lambda *tensors: sa.ops.epipolar_attention(*tensors[:3], heads=HEADS, bias=tensors[3]),
+        lambda draw: [*draw.features(128, 3), draw.tensor(HEADS, 2 * draw.shape.width - 1)],
+        partial(with_bias, plain.attend),
+        {
+            "SDPA": partial(with_bias, stock.attend),
+            "matmul": compiled(partial(with_bias, plain.attend)),
+        },
+        "1x180x320",
+        "1x4x128",
+    )
     for channels, sizes, small in (64, "8x256x256", "1x64x96"), (32, "2x1200x1648", ""):
         yield operator(
             f"patch_attention_C{channels}",
@@ -137,6 +151,30 @@ def _volume_inputs(draw: Inputs) -> list[Tensor]:
     weight = draw.tensor(32, 3, 3, 3, 64, scale=0.02).detach().movedim(-1, 1)
     weight = weight if draw.channels_last else weight.contiguous()
     return [*draw.features(32, 2), weight.requires_grad_(draw.training)]
+
+
+def _hypotheses(draw: Inputs) -> Tensor:
+    """A window around a smooth disparity map, as a cascade's later stages have."""
+    centre = F.avg_pool2d(draw.coordinates(gradient=False)[:, None], 9, 1, 4) / 4
+    steps = torch.arange(HYPOTHESES, device=centre.device)[:, None, None] - HYPOTHESES / 2
+    return (centre + 0.7 * steps).requires_grad_(draw.training)
+
+
+def _sampled_volumes() -> Iterator[Case]:
+    for kind, channels, groups in ("concat", 12, 0), ("correlation", 160, 20):
+        yield operator(
+            f"cost_volume_sampled_{kind}_C{channels}",
+            partial(sa.ops.cost_volume, kind=kind, groups=groups or 1, mask_left=False),
+            lambda draw, channels=channels: [*draw.features(channels, 2), _hypotheses(draw)],
+            partial(plain.sampled_volume, groups=groups),
+            {
+                "gather": compiled(partial(stock.sampled_volume, groups=groups)),
+                "grid_sample": compiled(partial(plain.sampled_volume, groups=groups)),
+            },
+            "1x192x624",
+            "1x8x96",
+            also_planar=True,
+        )
 
 
 def _volumes() -> Iterator[Case]:
@@ -204,6 +242,27 @@ def _disparity_maps() -> Iterator[Case]:
         also_planar=True,
     )
     yield operator(
+        "soft_argmin_hypotheses",
+        lambda cost, values: sa.ops.soft_argmin(cost, values=values),
+        lambda draw: [
+            draw.tensor(draw.shape.batch, HYPOTHESES, *draw.shape[1:]),
+            _hypotheses(draw),
+        ],
+        plain.mean_of_hypotheses,
+        {"compiled": compiled(plain.mean_of_hypotheses)},
+        "1x384x1248",
+        "1x48x192",
+    )
+    yield operator(
+        "soft_argmin_top2",
+        partial(sa.ops.soft_argmin, top_k=2),
+        lambda draw: [draw.tensor(draw.shape.batch, LEVELS, *draw.shape[1:])],
+        partial(plain.mean_of_likeliest, top_k=2),
+        {"max": compiled(partial(stock.mean_of_likeliest, top_k=2))},
+        "1x96x312 8x72x144",
+        "1x24x96",
+    )
+    yield operator(
         "correlation_lookup",
         partial(_looked_up, sa.ops.correlation_lookup),
         _pyramid_inputs,
@@ -225,4 +284,4 @@ def _disparity_maps() -> Iterator[Case]:
     )
 
 
-CASES = [*_attention(), *_volumes(), *_disparity_maps()]
+CASES = [*_attention(), *_volumes(), *_sampled_volumes(), *_disparity_maps()]

@@ -11,6 +11,8 @@ from torch import Tensor
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     scores = query @ key.mT * query.shape[-1] ** -0.5
+    if mask is not None and mask.is_floating_point():
+        return (scores + mask).softmax(-1) @ value
     return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ value
 
 
@@ -35,6 +37,28 @@ def correlation_volume(left: Tensor, right: Tensor, depth: int, groups: int) -> 
         return (a * b).unflatten(1, (groups, -1)).mean(2)
 
     return _looped_volume(left, right, depth, groups, correlate)
+
+
+def sampled_volume(left: Tensor, right: Tensor, disparities: Tensor, groups: int = 0) -> Tensor:
+    """A correlation in `groups`, or else a concatenation."""
+    _, depth, height, width = disparities.shape
+    x = torch.arange(width, device=left.device) - disparities
+    y = torch.linspace(-1, 1, height, device=left.device)[:, None].expand_as(x)
+    grid = torch.stack([2 * x / (width - 1) - 1, y], -1).flatten(1, 2)
+    warped = F.grid_sample(right.float(), grid, align_corners=True).to(right.dtype)
+    warped = warped.unflatten(2, (depth, height))
+    if groups:
+        return (left[:, :, None] * warped).unflatten(1, (groups, -1)).mean(2)
+    return torch.cat([left[:, :, None].expand_as(warped), warped], 1)
+
+
+def mean_of_hypotheses(cost: Tensor, values: Tensor) -> Tensor:
+    return (cost.float().softmax(1) * values).sum(1)
+
+
+def mean_of_likeliest(cost: Tensor, top_k: int) -> Tensor:
+    logits, levels = cost.float().sort(dim=1, descending=True, stable=True)
+    return mean_of_hypotheses(logits[:, :top_k], levels[:, :top_k])
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:

@@ -60,6 +60,33 @@ def unfolded_correlation_volume(left: Tensor, right: Tensor, depth: int, groups:
     return products.unflatten(1, (groups, -1)).mean(2)
 
 
+def sampled_volume(left: Tensor, right: Tensor, disparities: Tensor, groups: int = 0) -> Tensor:
+    """Two gathers along the row, where `grid_sample` makes four."""
+    batch, channels, height, width = left.shape
+    x = (torch.arange(width, device=left.device) - disparities)[..., None]
+    rows = right.movedim(1, -1)[:, None].expand(batch, x.shape[1], height, width, channels)
+    warped = 0
+    for column in x.floor(), x.floor() + 1:
+        taken = column.clamp(0, width - 1)
+        weight = (1 - (x - column).abs()) * (taken == column)
+        warped = warped + weight * rows.gather(3, taken.long().expand_as(rows))
+    own = left.movedim(1, -1)[:, None].expand_as(rows)
+    if groups:
+        return (own * warped).unflatten(-1, (groups, -1)).mean(-1).to(left.dtype).movedim(-1, 1)
+    return torch.cat([own, warped.to(left.dtype)], -1).movedim(-1, 1)
+
+
+def mean_of_likeliest(cost: Tensor, top_k: int) -> Tensor:
+    """Repeated `max`, which the compiler fuses, and which breaks ties as a stable sort does."""
+    rest, index = cost.float(), torch.arange(cost.shape[1], device=cost.device)[:, None, None]
+    picks = []
+    for _ in range(top_k):
+        picks.append(rest.max(1, keepdim=True))
+        rest = rest.masked_fill(index == picks[-1].indices, -torch.inf)
+    logits, levels = (torch.cat(each, 1) for each in zip(*picks, strict=True))
+    return (logits.softmax(1) * levels).sum(1)
+
+
 def _hats(inputs: int, outputs: int, like: Tensor) -> Tensor:
     """Linear resizing as a matrix, whose gradient, unlike interpolate's, needs no atomics."""
     centres = (torch.arange(outputs, device=like.device) + 0.5) * (inputs / outputs) - 0.5

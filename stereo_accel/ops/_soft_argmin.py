@@ -51,9 +51,8 @@ def soft_argmin(
     if top_k is not None:
         check_positive(top_k=top_k)
         top_k = int(top_k) if top_k < shape[1] else None
-    plain = top_k is None and (values is None or values.dim() == 1)
-    if plain and use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
-        return op.soft_argmin(cost, size, align_corners, values)[0]
+    if use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
+        return op.soft_argmin(cost, values, size, align_corners, top_k or 0)[0]
     return reference.soft_argmin(cost, size, align_corners, values, top_k)
 
 

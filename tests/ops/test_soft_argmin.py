@@ -104,6 +104,55 @@ def test_values_take_the_place_of_the_indices(size):
         sa.ops.soft_argmin(cost, size, values=values[1:])
 
 
+@pytest.mark.parametrize("top_k", [None, 3])
+@pytest.mark.parametrize("size", [None, (9, 5, 4)])
+def test_the_reference_gathers_the_likeliest_hypotheses(size, top_k, monkeypatch):
+    monkeypatch.setattr(reference, "CACHED_ELEMENTS", 150)
+    cost = torch.randn(2, 5, 3, 2, dtype=torch.float64)
+    logits = F.interpolate(cost[:, None], size or (5, 3, 2), mode="trilinear", align_corners=True)
+    values = torch.randn_like(logits[:, 0])
+    kept = logits[:, 0].topk(top_k or values.shape[1], 1)
+    expected = (kept.values.softmax(1) * values.gather(1, kept.indices)).sum(1)
+    actual = sa.nn.SoftArgmin(align_corners=True, top_k=top_k)(cost, size, values)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("top_k", [None, 3])
+@pytest.mark.parametrize(
+    ("shape", "size", "last"),
+    [
+        ((2, 19, 5, 14), None, False),
+        ((1, 24, 3, 5), None, True),
+        ((2, 9, 2, 33), (14, 3, 40), False),  # several backward tiles along levels and columns
+        ((1, 2, 9, 1), (5, 11, 2), True),  # and along rows
+    ],
+)
+def test_each_pixel_has_its_own_values(shape, size, last, top_k, dtype):
+    def function(cost, values):
+        return sa.ops.soft_argmin(cost, size, values=values, top_k=top_k)
+
+    cost = 2 * randn(*shape, dtype=dtype, channels_last=last)
+    values = 10 * randn(shape[0], *(size or shape[1:]), channels_last=not last)
+    assert_matches_reference(function, cost, values, ran=RAN, floor=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, under the interpreter
+@pytest.mark.parametrize("backend", ["reference", "kernel"])
+def test_top_k_with_ties_masked_levels_and_nan(backend):
+    cost = torch.full((1, 20, 1, 4), -torch.inf, device=DEVICE)
+    cost[0, [3, 9, 18], 0, 0], cost[0, 17, 0, 1], cost[..., 2:] = 1, 5, 0
+    cost[0, 11, 0, 3] = torch.nan
+    with sa.backend(backend):
+        result = sa.ops.soft_argmin(cost.requires_grad_(), top_k=2)
+        resized = sa.ops.soft_argmin(cost[..., 2:3], (50, 1, 1), top_k=4)
+    assert result[0, 0, :3].tolist() == [6, 17, 0.5]
+    assert result[0, 0, 3].isnan()
+    assert resized.item() == 1.5
+    result.sum().backward()
+    assert cost.grad[0, :, 0, 0].nonzero().flatten().tolist() == [3, 9]
+
+
 @pytest.mark.parametrize("size", [None, (8, 3, 5)])
 def test_the_result_may_be_changed_in_place(size):
     assert_matches_reference(
@@ -138,9 +187,8 @@ def test_result_is_float32_under_autocast(backend):
 
 @pytest.mark.parametrize("size", [None, (3, 2, 3)])
 def test_registration(size):
-    torch.library.opcheck(
-        op.soft_argmin.registered, (randn(1, 2, 2, 2).requires_grad_(), size, False, None)
-    )
+    cost, values = (randn(1, *shape).requires_grad_() for shape in ((3, 2, 2), size or (3, 2, 2)))
+    torch.library.opcheck(op.soft_argmin.registered, (cost, values, size, False, 2))
 
 
 @pytest.mark.parametrize("backend", ["reference", "kernel"])

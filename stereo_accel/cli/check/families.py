@@ -43,6 +43,17 @@ def _volumes(left: Tensor, right: Tensor) -> list[Tensor]:
     return [sa.ops.cost_volume(left, right, 6, kind=k, groups=n) for k, n in kinds.items()]
 
 
+def _sampled_volumes(left: Tensor, right: Tensor, noise: Tensor) -> list[Tensor]:
+    hypotheses = 4 * noise  # exact in every dtype
+    kinds: dict[Any, int] = {"concat": 1, "correlation": 8, "cosine": 4}
+    return [sa.ops.cost_volume(left, right, hypotheses, kind=k, groups=n) for k, n in kinds.items()]
+
+
+def _biased_attention(query: Tensor, key: Tensor, value: Tensor, noise: Tensor) -> Tensor:
+    bias = noise[0, :, :2].flatten(1)[:, 1:]
+    return sa.ops.epipolar_attention(query, key, value, heads=len(bias), bias=bias)
+
+
 def _volume_convolution() -> nn.Module:
     layer = nn.Conv3d(64, 32, 3, bias=False)
     return Joined(
@@ -50,9 +61,10 @@ def _volume_convolution() -> nn.Module:
     )
 
 
-def _soft_argmins(cost: Tensor) -> tuple[Tensor, Tensor]:
-    depth, height, width = (4 * side for side in cost.shape[1:])
-    return sa.ops.soft_argmin(cost), sa.ops.soft_argmin(cost, (depth, height, width))
+def _soft_argmins(cost: Tensor, values: Tensor) -> list[Tensor]:
+    size = [4 * side for side in cost.shape[1:]]
+    likeliest = sa.ops.soft_argmin(cost.contiguous(), values=values, top_k=3)
+    return [sa.ops.soft_argmin(cost), sa.ops.soft_argmin(cost, size), likeliest]
 
 
 def _peaks(cost: Tensor) -> Tensor:
@@ -106,10 +118,12 @@ def _down_and_up() -> nn.Module:
 FAMILIES = {
     "row attention": _operator(sa.ops.stereo_attention, 64, 64, 64, 64),
     "banded attention": _operator(sa.ops.epipolar_attention, 64, 64, 64, disparities=24),
+    "attention with a bias": _operator(_biased_attention, 32, 32, 32, 2),
     "patch attention": _operator(sa.ops.patch_attention, 32, 32, 32),
     "cost volumes": _operator(_volumes, 32, 32),
+    "sampled volumes": _operator(_sampled_volumes, 64, 64, 3),
     "volume convolution": Family(_volume_convolution, (32, 32)),
-    "soft-argmin": _operator(_soft_argmins, 12),
+    "soft-argmin": _operator(_soft_argmins, 12, 12),
     "peak read-out": _operator(_peaks, 12),
     "correlation lookup": _operator(_lookup, 32),
     "convex upsampling": _operator(sa.ops.convex_upsample, 1, 144, factor=4),

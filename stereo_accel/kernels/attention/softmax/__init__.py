@@ -140,6 +140,7 @@ _OURS_OR_SDPA = Contest(
     kernel=partial(_trial, _by_kernel),
     library=partial(_trial, reference.along_rows),
     key=_kind_of_rows,
+    library_compiles_per_shape=True,
 )
 
 

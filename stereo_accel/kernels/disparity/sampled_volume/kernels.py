@@ -270,7 +270,8 @@ def sampled_volume_right_gradient(
     image, origin = line // height, line % height * width
     group, channel, exists = _channels(block * BLOCK, GROUPS, SIZE, BLOCK, MEMBERS)
     hypotheses, row = disparities + image * depth * area + origin, line * width * CHANNELS + channel
-    dtype, targets = d_right.dtype.element_ty, tl.arange(0, COLUMNS)
+    dtype: tl.constexpr = d_right.dtype.element_ty
+    targets = tl.arange(0, COLUMNS)
 
     total = tl.zeros((COLUMNS, BLOCK * MEMBERS), tl.float32)
     start, stop = _sources(hypotheses, first - 1, first + COLUMNS, area, depth, width)

@@ -1,6 +1,5 @@
 """The soft-argmin kernels as PyTorch operators."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stereo_accel.kernels.runtime.layout import in_layout_of
+from stereo_accel.kernels.runtime.layout import channels_last, in_layout_of
 from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op
 
 # The outputs between two levels are unrolled.
@@ -20,41 +19,40 @@ FLOPS_PER_LOGIT = 8
 def limit(cost: Tensor, size: Sequence[int] | None) -> str | None:
     if size is not None and size[0] > LARGEST_RATIO * cost.shape[1]:
         return f"the kernel enlarges the disparity axis at most {LARGEST_RATIO} times"
+    if size is not None and cost.shape[2] * cost.shape[3] >= 1 << 31:
+        return "the kernel resizes costs of fewer than 2^31 pixels"
     return None
 
 
-def _dense(cost: Tensor, size: Sequence[int] | None) -> Tensor:
-    """A cost that is resized is small, and is read a plane at a time."""
-    return in_layout_of(cost, cost) if size is None else cost.contiguous()
-
-
-@functools.cache
-def _kernels() -> Any:
-    """Imported at the first call, so that the package works without Triton."""
-    from stereo_accel.kernels.disparity.soft_argmin import kernels, resizing_kernels
-
-    return kernels, resizing_kernels
+def _dense(cost: Tensor, values: Tensor | None, size: Sequence[int] | None) -> tuple[Any, Any]:
+    """Both in one layout. A cost that is resized is small, and is read a plane at a time."""
+    cost = in_layout_of(cost, cost) if size is None else cost.contiguous()
+    if values is None:
+        return cost, None
+    last = values.dim() == 4 and not cost.is_contiguous()
+    return cost, channels_last(values) if last else values.contiguous()
 
 
 def _arguments(
-    cost: Tensor, size: Sequence[int] | None, aligned: bool, values: Tensor | None
+    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
 ) -> dict[str, Any]:
+    cost, values = _dense(cost, values, size)
     batch, depth, height, width = cost.shape
+    area = height * width if size is None else size[1] * size[2]
     shared = {
         "cost": cost,
-        "values": None if values is None else values.contiguous(),
+        "values": values,
+        "batch": batch,
         "depth": depth,
+        "area": area,
+        "pixels": batch * area,
+        "PER_PIXEL": values is not None and values.dim() == 4,
+        "TOP_K": top_k > 0,
     }
     if size is None:
-        area = height * width
-        return shared | {
-            "pixels": batch * area,
-            "area": area,
-            "LEVELS_LAST": not cost.is_contiguous(),
-        }
+        return shared | {"LEVEL_VECTOR": 0 if cost.is_contiguous() else math.gcd(depth, 8)}
     spanned, cells = (size[0] - 1, depth - 1) if aligned and depth > 1 else (size[0], depth)
     return shared | {
-        "pixels": batch * size[1] * size[2],
         "height": height,
         "width": width,
         "out_depth": size[0],
@@ -65,70 +63,82 @@ def _arguments(
     }
 
 
-def _empty_results(cost: Tensor, size: Sequence[int] | None, *_: Any) -> tuple[Tensor, Tensor]:
+def _kernel(name: str, size: Sequence[int] | None) -> Any:
+    from stereo_accel.kernels.disparity.soft_argmin import kernels, resizing_kernels
+
+    return getattr(kernels, name) if size is None else getattr(resizing_kernels, f"resized_{name}")
+
+
+def _empty_results(
+    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
+) -> tuple[Tensor, Tensor]:
     shape = (cost.shape[0], *(size or cost.shape)[-2:])
     mean = cost.new_empty(shape, dtype=torch.float32)
-    return mean, mean.new_empty((3, *shape))
+    return mean, mean.new_empty((5 if top_k else 3, *shape))
 
 
 @kernel_op
 def soft_argmin(
-    cost: Tensor, size: Sequence[int] | None, align_corners: bool, values: Tensor | None
+    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
 ) -> tuple[Tensor, Tensor]:
-    """The expectation, and each softmax's largest logit, reciprocal sum and expectation."""
-    direct, resizing = _kernels()
-    mean, statistics = _empty_results(cost, size)
-    kernel = direct.soft_argmin_forward if size is None else resizing.resized_soft_argmin_forward
-    arguments = _arguments(_dense(cost, size), size, align_corners, values)
-    kernel(mean=mean, statistics=statistics, **arguments)
+    """The mean, and what the backward pass needs of each softmax. A `top_k` of 0 keeps all."""
+    mean, statistics = _empty_results(cost, values, size, aligned, top_k)
+    arguments = _arguments(cost, values, size, aligned, top_k)
+    _kernel("soft_argmin_forward", size)(mean=mean, statistics=statistics, top_k=top_k, **arguments)
     return mean, statistics
+
+
+def _empty_gradients(
+    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, *rest: Any
+) -> list[Tensor]:
+    return [torch.empty_like(each) for each in _dense(cost, values, size)[: 1 + rest[-1]]]
 
 
 @kernel_op
 def soft_argmin_backward(
     cost: Tensor,
-    size: Sequence[int] | None,
-    align_corners: bool,
     values: Tensor | None,
+    size: Sequence[int] | None,
+    aligned: bool,
+    top_k: int,
     upstream: Tensor,
     statistics: Tensor,
-) -> Tensor:
-    direct, resizing = _kernels()
-    cost = _dense(cost, size)
-    arguments = _arguments(cost, size, align_corners, values) | {
-        "upstream": upstream.contiguous(),
-        "statistics": statistics.contiguous(),
-        "gradient": torch.empty_like(cost),
-    }
-    if size is None:
-        direct.soft_argmin_backward(**arguments)
-    else:
-        resizing.resized_soft_argmin_backward(batch=cost.shape[0], **arguments)
-    return arguments["gradient"]
+    to_values: bool,
+) -> list[Tensor]:
+    arguments = _arguments(cost, values, size, aligned, top_k)
+    gradients = _empty_gradients(arguments["cost"], arguments["values"], size, to_values)
+    _kernel("soft_argmin_backward", size)(
+        upstream=upstream.contiguous(),
+        statistics=statistics.contiguous(),
+        d_cost=gradients[0],
+        d_values=gradients[1] if to_values else None,
+        **arguments,
+    )
+    return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    cost, *ctx.settings, values = inputs
+    cost, values, *ctx.settings = inputs
     ctx.save_for_backward(cost, values, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    cost, values, statistics = ctx.saved_tensors
-    return soft_argmin_backward(cost, *ctx.settings, values, upstream, statistics), None, None, None
+    *inputs, statistics = ctx.saved_tensors
+    to_values = ctx.needs_input_grad[1]
+    gradients = soft_argmin_backward(*inputs, *ctx.settings, upstream, statistics, to_values)
+    return gradients[0], gradients[1] if to_values else None, None, None, None
 
 
 soft_argmin.register_fake(_empty_results)
-soft_argmin_backward.register_fake(lambda cost, size, *_: torch.empty_like(_dense(cost, size)))
+soft_argmin_backward.register_fake(_empty_gradients)
 soft_argmin.register_autograd(_backward, setup_context=_save)
 
 
 @flop_formula("soft_argmin")
-def _forward_flops(cost: Sequence[int], size: Sequence[int] | None, *_: Any, **__: Any) -> int:
+def _forward_flops(cost: Sequence[int], values: Any, size: Any, *_: Any, **__: Any) -> int:
     return FLOPS_PER_LOGIT * cost[0] * math.prod(size or cost[1:])
 
 
-@flop_formula("soft_argmin_backward")
-def _backward_flops(*arguments: Any, **_: Any) -> int:
-    return 2 * _forward_flops(*arguments)
+flop_formula("soft_argmin_backward")(lambda *arguments, **_: 2 * _forward_flops(*arguments))

@@ -9,14 +9,17 @@ import triton
 import triton.language as tl
 
 from stereo_accel.kernels.disparity.soft_argmin.kernels import (
+    LOG2_E,
     LOWEST,
     count_programs,
     exp,
+    find_pixels,
+    is_cut,
     level_value,
     load_result,
     store_result,
 )
-from stereo_accel.kernels.runtime.launch import cdiv, triton_kernel
+from stereo_accel.kernels.runtime.launch import Unaligned, cdiv, triton_kernel
 
 
 @triton.jit
@@ -69,10 +72,10 @@ def _corners(
 ) -> tl.tuple:
     """Top left, bottom left, top right and bottom right."""
     return (
-        tl.load(plane + top + x0).to(tl.float32),
-        tl.load(plane + bottom + x0).to(tl.float32),
-        tl.load(plane + top + x1).to(tl.float32),
-        tl.load(plane + bottom + x1).to(tl.float32),
+        tl.load(plane + (top + x0)).to(tl.float32),
+        tl.load(plane + (bottom + x0)).to(tl.float32),
+        tl.load(plane + (top + x1)).to(tl.float32),
+        tl.load(plane + (bottom + x1)).to(tl.float32),
     )
 
 
@@ -93,62 +96,77 @@ def resized_soft_argmin_forward(
     statistics: tl.tensor,
     values: "tl.tensor | None",
     pixels: tl.int64,
+    area: tl.int64,
     depth: int,
     height: int,
     width: int,
     out_depth: int,
     out_height: int,
     out_width: int,
+    top_k: int,
     ALIGNED: tl.constexpr,
     STEPS: tl.constexpr,
+    PER_PIXEL: tl.constexpr,
+    TOP_K: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
     """Each output pixel walks up the levels' cells, which hold at most STEPS outputs each."""
-    pixel = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)
-    inside = tl.minimum(pixel, pixels - 1)
+    image, place = find_pixels(area, PIXELS)
+    inside = tl.minimum(place, area - 1)
     along_y, along_x = _axis(height, out_height, ALIGNED), _axis(width, out_width, ALIGNED)
-    y, y_offset = _cell(inside // out_width % out_height, along_y)
+    y, y_offset = _cell(inside // out_width, along_y)
     x, x_offset = _cell(inside % out_width, along_x)
     fy, fx = _fraction(y_offset, along_y), _fraction(x_offset, along_x)
     y0, y1 = _ends(y, height)
     x0, x1 = _ends(x, width)
-    area = tl.cast(height, tl.int64) * width
-    sample = inside // out_width // out_height * depth * area
-    top, bottom = sample + y0.to(tl.int64) * width, sample + y1.to(tl.int64) * width
-
+    top, bottom, plane_size = y0 * width, y1 * width, tl.cast(height, tl.int64) * width
+    cost += image * depth * plane_size
     along_d = _axis(depth, out_depth, ALIGNED)
     pace, unit = along_d[0], along_d[2]
-    level, offset = tl.full((), 0, tl.int32), along_d[1] + unit
-    low = _bilinear(_corners(cost, top, bottom, x0, x1), fy, fx)
-    peak = tl.full((PIXELS,), LOWEST, tl.float32)
-    mass, moment = tl.zeros_like(peak), tl.zeros_like(peak)
-    for cell in range(-1, depth):
-        plane = cost + tl.minimum(cell + 1, depth - 1) * area
-        high = _bilinear(_corners(plane, top, bottom, x0, x1), fy, fx)
-        count = 0
-        for k in tl.static_range(STEPS):
-            count += ((offset + k * pace < unit) & (level + k < out_depth)).to(tl.int32)
 
-        # Logits are linear within a cell, so the first or the last is its largest.
-        first = _lerp(low, high, _fraction(offset, along_d))
-        last = _lerp(low, high, _fraction(offset + (count - 1) * pace, along_d))
-        new_peak = tl.where(count > 0, tl.maximum(peak, tl.maximum(first, last)), peak)
-        cell_mass, cell_moment = tl.zeros_like(peak), tl.zeros_like(peak)
-        for k in tl.static_range(STEPS):
-            logit = _lerp(low, high, _fraction(offset + k * pace, along_d))
-            weight = tl.where(k < count, exp(logit - new_peak), 0.0)
-            cell_mass += weight
-            cell_moment += weight * (
-                k if values is None else level_value(values, level + k, out_depth)
-            )
-        shrink = exp(peak - new_peak)
-        mass = mass * shrink + cell_mass
-        if values is None:
-            cell_moment += cell_mass * level
-        moment = moment * shrink + cell_moment
-        low, peak = high, new_peak
-        level, offset = level + count, offset + count * pace - unit
-    store_result(mean, statistics, pixel, pixels, peak, mass, moment)
+    zero = tl.zeros((PIXELS, 1), tl.float32)
+    peak, mass, moment = zero, zero, zero
+    best, best_level = zero + float("inf"), zero.to(tl.int32) - 1
+    cutoff = (best, best_level)
+    # With TOP_K, each walk finds the next cutoff, and only the sums of the last walk are used.
+    for _walk in range(top_k + 1 if TOP_K else 1):
+        cutoff, best = (best, best_level), zero - float("inf")
+        peak, mass, moment = zero + LOWEST, zero, zero
+        level, offset = tl.full((), 0, tl.int32), along_d[1] + unit
+        low = _bilinear(_corners(cost, top, bottom, x0, x1), fy, fx)
+        for cell in range(-1, depth):
+            plane = cost + tl.minimum(cell + 1, depth - 1) * plane_size
+            high = _bilinear(_corners(plane, top, bottom, x0, x1), fy, fx)
+            count = 0
+            for k in tl.static_range(STEPS):
+                count += ((offset + k * pace < unit) & (level + k < out_depth)).to(tl.int32)
+
+            # Logits are linear within a cell, so the first or the last is its largest.
+            first = _lerp(low, high, _fraction(offset, along_d))
+            last = _lerp(low, high, _fraction(offset + (count - 1) * pace, along_d))
+            largest = tl.maximum(peak, tl.maximum(first, last))
+            new_peak = tl.where(count > 0, largest, peak)
+            shrink = exp(peak - new_peak)
+            mass, moment = mass * shrink, moment * shrink
+            for k in tl.static_range(STEPS):
+                logit = _lerp(low, high, _fraction(offset + k * pace, along_d))
+                masked = tl.where(k < count, 0.0, float("-inf"))
+                if TOP_K:
+                    cut = is_cut(logit, level + k, cutoff)
+                    better = cut & (k < count) & (logit > best)
+                    best = tl.where(better, logit, best)
+                    best_level = tl.where(better, level + k, best_level)
+                    masked = tl.where(cut, float("-inf"), masked)
+                weight = tl.exp2(tl.fma(logit - largest, LOG2_E, masked))
+                at = (image * out_depth + level + k) * area + inside
+                mass += weight
+                moment += weight * level_value(
+                    values, level + k, out_depth, at, masked == 0, PER_PIXEL
+                )
+            low, peak = high, new_peak
+            level, offset = level + count, offset + count * pace - unit
+    sums = (peak, mass, moment)
+    store_result(mean, statistics, image * area + place, pixels, place < area, sums, cutoff, TOP_K)
 
 
 @triton.jit
@@ -167,15 +185,17 @@ def _count_tiles(
 @triton_kernel(
     programs=_count_tiles,
     candidates=[{"LEVELS": 8, "ROWS": 8, "COLUMNS": 32}, {"LEVELS": 8, "ROWS": 5, "COLUMNS": 16}],
-    writes=("gradient",),
+    writes=("d_cost", "d_values"),
 )
 def resized_soft_argmin_backward(
     cost: tl.tensor,
-    upstream: tl.tensor,
+    upstream: "Unaligned",
     statistics: tl.tensor,
-    gradient: tl.tensor,
+    d_cost: tl.tensor,
     values: "tl.tensor | None",
+    d_values: "tl.tensor | None",
     pixels: tl.int64,
+    area: tl.int64,
     depth: int,
     height: int,
     width: int,
@@ -184,6 +204,8 @@ def resized_soft_argmin_backward(
     out_width: int,
     ALIGNED: tl.constexpr,
     STEPS: tl.constexpr,
+    PER_PIXEL: tl.constexpr,
+    TOP_K: tl.constexpr,
     LEVELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -202,6 +224,8 @@ def resized_soft_argmin_backward(
     first_row = program // across // deep % down * (ROWS - 1)
     sample = (program // across // deep // down).to(tl.int64)
     finished = (lane % COLUMNS > 0) & (lane >= COLUMNS) & (x < width) & (d < depth)
+    # Neighbouring programs share a layer of cells, and only one of them stores its `d_values`.
+    owned = ((lane % COLUMNS > 0) | (x < 0)) & ((lane >= COLUMNS) | (d < 0))
 
     along_d, along_y = _axis(depth, out_depth, ALIGNED), _axis(height, out_height, ALIGNED)
     along_x = _axis(width, out_width, ALIGNED)
@@ -209,14 +233,14 @@ def resized_soft_argmin_backward(
     column, x_offset = _first_output(x, out_width, along_x)
     d0, d1 = _ends(d, depth)
     x0, x1 = _ends(x, width)
-    area = tl.cast(height, tl.int64) * width
-    low_plane, high_plane = (sample * depth + d0) * area, (sample * depth + d1) * area
+    plane_size = tl.cast(height, tl.int64) * width
+    low_plane, high_plane = (sample * depth + d0) * plane_size, (sample * depth + d1) * plane_size
 
     from_above = tl.zeros((LEVELS * COLUMNS,), tl.float32)
     for y in range(first_row - 1, tl.minimum(first_row + ROWS - 1, height)):
         cell_y = tl.full((), y, tl.int32)
         y0, y1 = _ends(cell_y, height)
-        top, bottom = y0.to(tl.int64) * width, y1.to(tl.int64) * width
+        top, bottom = y0 * width, y1 * width
         lows = _corners(cost + low_plane, top, bottom, x0, x1)
         highs = _corners(cost + high_plane, top, bottom, x0, x1)
         row, y_offset = _first_output(cell_y, out_height, along_y)
@@ -232,15 +256,24 @@ def resized_soft_argmin_backward(
             for j in range(tl.minimum(tl.cdiv(along_x[2], along_x[0]), out_width)):
                 offset = x_offset + j * along_x[0]
                 live = (offset < along_x[2]) & (column + j < out_width)
-                expected, peak, scale = load_result(upstream, statistics, line + j, pixels, live)
+                mean, peak, scale, cutoff = load_result(
+                    upstream, statistics, line + j, pixels, live, TOP_K
+                )
                 fx = _fraction(offset, along_x)
                 low, high = _bilinear(lows, fy, fx), _bilinear(highs, fy, fx)
                 g, g_d = zero, zero
                 for k in tl.static_range(STEPS):
                     fd = _fraction(d_offset + k * along_d[0], along_d)
                     real = (d_offset + k * along_d[0] < along_d[2]) & (level + k < out_depth)
-                    weight = tl.where(real, exp(_lerp(low, high, fd) - peak), 0.0)
-                    term = weight * (level_value(values, level + k, out_depth) - expected)
+                    logit = _lerp(low, high, fd)
+                    kept = real & ~is_cut(logit, level + k, cutoff) if TOP_K else real
+                    weight = tl.where(kept, exp(logit - peak), 0.0)
+                    at = line + j + (sample * (out_depth - 1) + level + k) * area
+                    value = level_value(values, level + k, out_depth, at, kept & live, PER_PIXEL)
+                    if d_values is not None:
+                        mine = owned & real & live & ((y >= first_row) | (y < 0))
+                        tl.store(d_values + at, weight * scale, mine)
+                    term = weight * (value - mean)
                     g, g_d = g + term, g_d + term * _share(fd, d, depth)
                 far = scale * _share(fx, x, width)
                 r, r_d, r_x, r_dx = (
@@ -257,7 +290,7 @@ def resized_soft_argmin_backward(
         whole = _collect(s, s_d, s_x, s_dx, lane, COLUMNS)
         to_below = _collect(s_y, s_dy, s_yx, s_dyx, lane, COLUMNS)
         total = from_above + whole - to_below
-        tl.store(gradient + low_plane + top + x0, total, finished & (y >= first_row))
+        tl.store(d_cost + low_plane + top + x0, total, finished & (y >= first_row))
         from_above = to_below
 
 

@@ -81,7 +81,7 @@ def steps(run: int, output: Path, data: Path) -> list[Step]:
         ]
     if run == 2:
         sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "all"]
-        subset = [*tests, "tests/test_check.py", "-k", "every_candidate"]
+        subset = [*tests, "tests/test_compiled_kernels.py", "-k", "bf16"]
         # PyTorch's allocator would hide a stray address inside one of its large blocks.
         exact_sizes = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
         return [

@@ -5,7 +5,6 @@ import importlib
 import json
 import pkgutil
 import sys
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -49,15 +48,16 @@ def test_the_families_launch_every_kernel(monkeypatch):
 
 
 @pytest.mark.unchecked  # by `--checked`, as it has a checker of its own
+@pytest.mark.skipif(GPU, reason="test_compiled_kernels.py runs every candidate on a GPU")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_candidate_is_right_and_touches_only_its_own_memory(name, monkeypatch):
     seen = set()
     for tile in range(4):
         if (variants := launches(name, tile, monkeypatch)) - seen or not tile:
-            with nullcontext() if GPU else Checker() as checker:
+            with Checker() as checker:
                 report = worker.family_accuracy(name, CARD, HALF, tile)
             assert report["status"] == "ok", (tile, report["why"])
-            assert GPU or not checker.faults(), tile
+            assert not checker.faults(), tile
         seen |= variants
 
 

@@ -8,11 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stereo_accel as sa
 from stereo_accel.cli.check.parity import (
     ERROR_FLOOR,
+    copied,
     errors,
     exact_results,
     outputs_and_gradients,
     randomise,
-    twin,
 )
 
 GPU = torch.cuda.is_available()
@@ -66,9 +66,9 @@ def assert_matches_reference(function, *inputs, ran, autocast=None, floor=None):
     """
     with sa.backend("reference"):
         exact = exact_results(function, inputs)
-        plain = outputs_and_gradients(twin(function), inputs, autocast)
+        plain = outputs_and_gradients(copied(function), inputs, autocast)
     with sa.backend("kernel"), poisoned_memory(), OperatorLog() as log:
-        ours = outputs_and_gradients(twin(function), inputs, autocast)
+        ours = outputs_and_gradients(copied(function), inputs, autocast)
 
     assert set(ran) <= set(log.names), f"only {sorted(set(log.names))} ran"
     assert ours.keys() == exact.keys()

@@ -54,14 +54,14 @@ def outputs_and_gradients(
     return results
 
 
-def twin(function: Callable[..., Any], dtype: torch.dtype | None = None) -> Callable[..., Any]:
+def copied(function: Callable[..., Any], dtype: torch.dtype | None = None) -> Callable[..., Any]:
     """A copy, if it is a module, as a call may change its buffers."""
     return copy.deepcopy(function).to(dtype=dtype) if isinstance(function, nn.Module) else function
 
 
 def exact_results(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Results:
     wide = [x.double() if x.is_floating_point() else x for x in inputs]
-    return outputs_and_gradients(twin(function, torch.float64), wide)
+    return outputs_and_gradients(copied(function, torch.float64), wide)
 
 
 def errors(

@@ -112,7 +112,7 @@ def _errors_of_calls(
 ) -> Iterator[list[parity.Error]]:
     def results(dtype: torch.dtype) -> list[parity.Results]:
         exact = dtype == torch.float64
-        copy = parity.twin(function, dtype if exact else None)
+        copy = parity.copied(function, dtype if exact else None)
         return [
             parity.outputs_and_gradients(copy, [x.to(dtype) for x in inputs], _autocast(dtype))
             for inputs in calls

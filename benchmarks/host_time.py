@@ -60,11 +60,12 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
 def milliseconds(*calls: Callable[[], object]) -> list[float]:
     """The calls take turns, so that a change in the processor's speed reaches all of them."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(25):
+    for _ in range(5):
         for call, own in zip(calls, times, strict=True):
-            start = time.process_time()
-            call()
-            own.append(time.process_time() - start)
+            for _ in range(5):
+                start = time.process_time()
+                call()
+                own.append(time.process_time() - start)
     return [1e3 * min(own) for own in times]
 
 

@@ -1,8 +1,8 @@
 """Says whether modules have changed since a recording or a CUDA graph was made of their call."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -11,12 +11,8 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime import private
 
 _KNOWN_PACKAGES = ("torch.nn.", "stereo_accel.")
-_LAYOUT = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    Tensor.numel,
-    operator.attrgetter("dtype", "requires_grad"),
-)
+_LAYOUT = Tensor.data_ptr, Tensor.stride, Tensor.numel, *map(attrgetter, ["dtype", "requires_grad"])
+_END = object()
 
 
 class Snapshot:
@@ -34,7 +30,12 @@ class Snapshot:
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         modules = [module for root in roots for module in root.modules()]
         attributes = [vars(module) for module in modules]
-        settings = [each for held in attributes for each in held.values()]
+        settings = [
+            value
+            for held in attributes
+            for name, value in held.items()
+            if "state_dict" not in name  # those hooks do not run in a call
+        ]
         # A module's children, parameters, buffers and hooks are all in dicts of its own.
         containers = [each for each in settings if isinstance(each, dict | list)]
         self._below = modules[1:]
@@ -44,7 +45,7 @@ class Snapshot:
             for each in attributes + containers
             if each
         ]
-        self._contents = self._read(roots)
+        self._contents = list(self._read(roots))
         self.tensors = list({id(t): t for t in self._contents if isinstance(t, Tensor)}.values())
         self._ordinary = [
             tensor
@@ -64,16 +65,15 @@ class Snapshot:
 
     def is_current(self, roots: Sequence[nn.Module]) -> bool:
         """Every replay asks this, so its loops are all in C."""
-        contents = self._read(roots)
         return (
-            not any(self._empty)
-            and len(contents) == len(self._contents)
-            and all(map(operator.is_, contents, self._contents))
+            all(map(is_, self._read(roots), self._contents))
+            and not any(self._empty)
             and self._read_layouts() == self._layouts  # `.to()` leaves a parameter the same object
         )
 
-    def _read(self, roots: Sequence[nn.Module]) -> list[Any]:
-        return [*map(type, roots[:1]), *map(type, self._below), *chain.from_iterable(self._filled)]
+    def _read(self, roots: Sequence[nn.Module]) -> Iterable[Any]:
+        """`_END` makes a sequence that has grown or shrunk differ from the old one."""
+        return chain(map(type, roots[:1]), map(type, self._below), *self._filled, [_END])
 
     def _read_layouts(self) -> list[list[Any]]:
         return [list(map(ask, self._ordinary)) for ask in _LAYOUT]

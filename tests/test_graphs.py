@@ -26,6 +26,14 @@ MODELS = {
 }
 
 
+class Matcher(torch.nn.Conv2d):
+    def __init__(self):
+        super().__init__(3, 1, 1)
+
+    def forward(self, left, right):
+        return super().forward(left - right / right.max().item())[:, 0]  # no graph can hold this
+
+
 class Captured:
     """Counts a graph's replays, and does not keep it alive."""
 
@@ -368,3 +376,10 @@ def test_a_training_stage_is_replayed_and_its_graph_ends_with_it(graphs, tmp_pat
         assert (replays(graphs), alive(graphs)) == ([2], [False])
     finally:
         gc.enable()
+
+
+@pytest.mark.gpu
+def test_a_users_own_model_is_trained_without_a_graph(graphs, tmp_path):
+    recipe = Recipe("SLEDNet", losses={"smooth_l1": 1}, steps=5, batch=1, crop=(8, 8))
+    train(recipe, SCENES, tmp_path, model=Matcher())
+    assert not graphs

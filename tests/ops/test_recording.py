@@ -394,6 +394,34 @@ def test_a_training_recording_holds_neither_the_network_nor_a_calls_tensors(segm
         gc.enable()
 
 
+def test_a_replayed_training_step_can_become_a_cuda_graph(segments):
+    network = Network()
+    step = sa.graphed(lambda x: gradients(network, network(x)))
+    for _ in range(6):
+        assert_close(step(x := image()), gradients(network, network.in_plain_pytorch(x)))
+    assert segments.count(0) == 2  # the last warm-up and the capture
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_marssqes_blocks_replay_with_new_inputs_and_weights(training, replays, monkeypatch):
+    attention = sa.nn.PatchAttention(32, 2).blocks[1:]
+    module = randomised(nn.Sequential(sa.nn.ResidualDenseBlock(32, 2, 8), attention))
+
+    def results(x):
+        with torch.set_grad_enabled(training), torch.autocast("cuda", torch.bfloat16):
+            out = module(x)
+        return out, gradients(module, [out]) if training else None
+
+    for _ in range(3):
+        replays.clear()
+        for parameter in module.parameters():
+            parameter.data = 1.1 * parameter.data
+        actual = results(x := randn(2, 32, 2, 2))
+    assert replays
+    monkeypatch.setenv("STEREO_ACCEL_REPLAY", "0")
+    torch.testing.assert_close(actual, results(x))
+
+
 def test_ddp_reduces_the_last_layers_before_the_backward_pass_ends(segments, request):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)

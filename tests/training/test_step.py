@@ -50,11 +50,24 @@ def run(recipe, *args, **kwargs):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", [NAFSSR, ADVERSARIAL, SLED_NET, MARSSQE])
-@pytest.mark.parametrize("bfloat16", [False, True])
-def test_a_cuda_graph_follows_the_eager_loss_curve(recipe, bfloat16):
-    replayed, eager = (run(recipe, "cuda", graph=g, bfloat16=bfloat16)[0] for g in (True, False))
-    assert replayed == pytest.approx(eager, rel=0.05)
+@pytest.mark.parametrize("bfloat16", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(NAFSSR, id="nafssr"),
+        pytest.param(replace(SLED_NET, batch=1, crop=(8, 32)), id="sled-net"),
+        pytest.param(ADVERSARIAL, id="adversarial", marks=pytest.mark.slow),
+        pytest.param(MARSSQE, id="marssqe", marks=pytest.mark.slow),
+    ],
+)
+def test_a_cuda_graph_reaches_the_same_losses_and_weights(recipe, bfloat16, monkeypatch):
+    """A capture also fails if the step waits for the GPU."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    graphed, eager = (run(recipe, "cuda", graph=g, bfloat16=bfloat16) for g in (True, False))
+    assert len(replays) == 3
+    torch.testing.assert_close(graphed, eager, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

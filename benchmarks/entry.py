@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.case import DEVICE, DTYPES, GPU, OURS, PLAIN, Inputs, Setting
+from benchmarks.cases import accelerated
 
 FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -40,9 +41,15 @@ class Entry:
         rival = {OURS: case.ours, PLAIN: case.plain, **case.stock}[contestant]
         self.function: Callable[..., Any] = rival(self.subject)
         self.whole_step = case.group in ("model", "accelerated")
+        self._accelerated = case.group == "accelerated" and contestant == OURS
         self._optimiser: torch.optim.Optimizer | None = None
         self._fused = GPU and contestant != PLAIN
         self._companions: list[Tensor] = []
+
+    def prove(self, with_values: bool = True) -> None:
+        """After this, an accelerated model makes its swaps."""
+        if self._accelerated:
+            accelerated.prove(self.subject, self.forward, with_values)  # type: ignore[arg-type]
 
     def _prepare(self, module: nn.Module, channels_last: bool) -> None:
         _enliven(module)

@@ -46,6 +46,7 @@ def estimate(setting: Setting, card: str, profile: str | None) -> Result:
 
     with switches(OURS):
         entry = Entry(setting)
+        entry.prove(with_values=False)
         entry()  # so that the optimiser has its state
         for parameter in entry.parameters:
             parameter.grad = None

@@ -5,6 +5,7 @@ Triton's launcher run as they would, and no kernel does. cuDNN is left out on bo
 convolution only allocates its result. Each time is the least processor time of 25 calls.
 """
 
+import functools
 import os
 import re
 import sys
@@ -69,7 +70,9 @@ def milliseconds(*calls: Callable[[], object]) -> list[float]:
     return [1e3 * min(own) for own in times]
 
 
-def main() -> None:
+@functools.cache
+def idle_gpu() -> torch.library.Library:
+    """Move to a soft GPU that runs nothing. The stand-ins last as long as the result."""
     soft_gpu_process.enter(SOFT_GPU_IDLE="1")
     os.environ["STEREO_ACCEL_TUNE"] = "0"  # with no values, no trial could end
     torch.set_num_threads(1)
@@ -79,6 +82,11 @@ def main() -> None:
     library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", _convolution, "CUDA")
     library.impl("convolution_backward", _convolution_backward, "CUDA")
+    return library
+
+
+def main() -> None:
+    idle_gpu()
     torch.compiler.set_stance("force_eager")
     rows = []
     for line in SETTINGS.strip().splitlines():

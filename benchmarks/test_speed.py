@@ -47,6 +47,7 @@ def prepared(setting, contestant):
     """Checked and warmed up once, for the runs with and without a graph. Only one is kept."""
     release()
     entry = Entry(setting, contestant)
+    entry.prove()
     error = checked_error(entry, setting, contestant)
     if GPU or entry.whole_step:
         entry()  # the optimiser's state is no part of a step's memory
@@ -89,7 +90,9 @@ def test_speed(benchmark, record, pytestconfig, setting, contestant, graph):
         if pytestconfig.getoption("compile_only"):
             release()
             with switches(contestant):
-                benchmark.pedantic(Entry(setting, contestant))
+                entry = Entry(setting, contestant)
+                entry.prove()
+                benchmark.pedantic(entry)
             return
         with switches(OURS):
             result = blank_result(setting, small)

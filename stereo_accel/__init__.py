@@ -8,7 +8,7 @@ from stereo_accel.kernels.runtime.backend import backend
 
 if TYPE_CHECKING:
     from stereo_accel import inference, io, losses, metrics
-    from stereo_accel.acceleration import accelerate
+    from stereo_accel.acceleration import accelerate, acceleration_report, unaccelerate
     from stereo_accel.graphs import graphed
     from stereo_accel.inference import depth, disparity, enhance, upscale
     from stereo_accel.serialisation import load, save
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "accelerate",
+    "acceleration_report",
     "backend",
     "depth",
     "disparity",
@@ -32,13 +33,14 @@ __all__ = [
     "nn",
     "ops",
     "save",
+    "unaccelerate",
     "upscale",
 ]
 
 # The rest of the package, and the image libraries that it needs, are imported at their first use.
 _LAZY_PACKAGES = ("data", "evaluation", "inference", "io", "losses", "metrics", "training")
 _LAZY_FUNCTIONS = {
-    "accelerate": "acceleration",
+    **dict.fromkeys(("accelerate", "acceleration_report", "unaccelerate"), "acceleration"),
     "graphed": "graphs",
     **dict.fromkeys(("depth", "disparity", "enhance", "upscale"), "inference"),
     **dict.fromkeys(("load", "save"), "serialisation"),

@@ -1,92 +1,180 @@
-"""Moves what we recognise in someone else's model onto our kernels."""
+"""Moves the parts of someone else's model that we can prove equal onto our operators."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stereo_accel.acceleration.deferral.frame import Followed
-from stereo_accel.acceleration.mixing import mixed_class
-from stereo_accel.acceleration.naf import FastBody, FastNAFBlock, FastSCAM, FastSCAMWithLoss
-from stereo_accel.acceleration.parallax import FastBiPAM, FastDenseBlock, FastPAM
-from stereo_accel.acceleration.probe import Prober
-from stereo_accel.acceleration.replacement import Replacement
-from stereo_accel.acceleration.report import Report
-from stereo_accel.acceleration.survey import Survey
+from stereo_accel.acceleration import gate
+from stereo_accel.acceleration.graph import mapped
+from stereo_accel.acceleration.report import Report, report_of
+
+__all__ = ["Report", "accelerate", "acceleration_report", "unaccelerate"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_REPLACEMENTS: tuple[type[Replacement], ...] = (
-    *(FastBody, FastNAFBlock, FastSCAM, FastSCAMWithLoss),
-    *(FastPAM, FastBiPAM, FastDenseBlock),
-)
-_NOTHING = (
-    "it has no cost volume, lookup, learned upsampling, disparity regression, attention along "
-    "rows, batch norm, NAFBlock or dense block"
-)
+_MOST_EXAMPLE_CALLS = 12
 
 
-def accelerate(model: Model, *, verbose: bool = True) -> Model:
-    """Speed up a stereo model that someone else wrote, in place.
+def accelerate(
+    model: Model,
+    example_inputs: Tensor | Sequence[Any] | Mapping[str, Any] | None = None,
+    *,
+    verbose: bool = True,
+) -> Model:
+    """Speed up a stereo model that someone else wrote, in place, without changing its results.
 
-    Cost volumes, correlation lookups, learned upsampling, disparity regression, cross-view
-    attention, runs of convolution, batch norm and activation, and the blocks of NAFSSR and PASSRnet
-    are recognised by what they compute. Call signatures, state-dict keys, parameters, outputs and
-    gradients stay as they are, and a layer that is hooked or edited later is honoured.
+    The first call of each kind runs as written. Cost volumes, correlation lookups, learned
+    upsampling, disparity regression, convolutions with batch norm, NAFSSR's blocks and dense blocks
+    are then proved equal to our operators, which later calls use. A change to the sizes, the mode
+    or anything that the code reads brings a new proof. Classes, state-dict keys and parameters stay
+    as they are.
 
     Args:
-        model: Any module. Call this before wrapping it in DDP or `torch.compile`.
-        verbose: Whether to print what was swapped, and what was left and why.
+        model: Any module. Call this before wrapping it in DDP.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The model is
+            called with them now, a few times, in its present mode. Its attributes, its buffers
+            and the random generators are then put back. Otherwise your first calls are proved.
+        verbose: Whether to print the report, as soon as a call has nothing left to prove.
 
     Returns:
         `model` itself.
 
     Raises:
-        ValueError: If there was nothing to swap.
+        ValueError: If the example calls show that there is nothing to swap.
 
     Example:
         >>> layers = torch.nn.Conv3d(8, 8, 3), torch.nn.BatchNorm3d(8), torch.nn.ReLU()
         >>> model = sa.accelerate(torch.nn.Sequential(*layers))
-        stereo_accel: accelerated 1 x convolution and batch norm
+        >>> model(torch.rand(2, 8, 4, 4, 4)).shape
+        torch.Size([2, 8, 2, 2, 2])
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    report = Report()
-    others = dict(reversed(list(_replace_blocks(model, "model", Prober(), report))))
-    survey = Survey(report, others)
-    for module in reversed(others):  # from the root, so that each is first met as it is called
-        survey.visit(module)
-    if not report.swapped():
-        reasons = "\n".join(report.left() or [_NOTHING])
-        raise ValueError(f"nothing in {type(model).__name__} was accelerated:\n{reasons}")
-    for module in survey.followed:
-        report.partly(module)
-        if not isinstance(module, Followed):
-            module.__class__ = mixed_class(Followed, type(module))
+    _check_module(model)
+    if example_inputs is not None and any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy layers: call it once before sa.accelerate")
+    modules = list(_gated_modules(model))
+    if not modules:
+        raise ValueError(
+            f"nothing in {type(model).__name__} can be accelerated: it is a single layer, "
+            "TorchScript, or one of stereo_accel's own modules"
+        )
+    new = [gate.install(module) for module in modules if gate.gate_of(module) is None]
+    if example_inputs is None:
+        if verbose and (outermost := gate.gate_of(modules[0])):
+            outermost.on_settled = lambda: print(report_of(model))
+        return model
+    try:
+        report = _settle(model, example_inputs)
+        if report is None or not report.accelerated:
+            raise ValueError(f"nothing in {type(model).__name__} was accelerated:\n{report}")
+    except BaseException:
+        for module in new:
+            gate.remove(module)
+        raise
     if verbose:
-        lines = f"accelerated {report.swapped()}", *report.left()
-        print("\n".join(f"stereo_accel: {line}" for line in lines))
+        print(report)
     return model
 
 
-def _replace_blocks(
-    layer: Any, path: str, prober: Prober, report: Report
-) -> Iterator[tuple[nn.Module, str]]:
-    """Swap whole blocks from the outside in, and yield the remaining modules and their paths."""
-    if isinstance(layer, Replacement):
-        return report.swap(layer, layer.name)
-    kinds = set(type(layer).__mro__) - set(Followed.__mro__)
-    if any(kind.__module__.startswith("stereo_accel.") for kind in kinds):
-        reason = "it is stereo_accel's own, and fast already"
-        return report.leave(layer, path, type(layer).__name__, reason)
-    if isinstance(layer, torch.jit.ScriptModule):
-        return report.leave(layer, path, layer.original_name, "it is TorchScript")
-    if replacement := next((kind for kind in _REPLACEMENTS if kind.resembles(layer)), None):
-        if (difference := prober.difference(layer, replacement)) is None:
-            replacement.install(layer)
-            return report.swap(layer, replacement.name)
-        report.leave(layer, path, replacement.name, difference)
-    yield layer, path
-    for name, child in layer.named_children():
-        yield from _replace_blocks(child, f"{path}.{name}", prober, report)
+def acceleration_report(model: nn.Module) -> Report:
+    """What the latest call of an accelerated model ran on our operators, and what it did not.
+
+    Args:
+        model: A module that was passed to `accelerate`, and has been called since.
+
+    Returns:
+        A report to print. Its `accelerated` counts each kind of swap, and its `left` lists the
+        kind, the place and the reason of the heavy work that ran as written.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+        >>> model = sa.accelerate(model, torch.rand(2, 3, 8, 8), verbose=False)
+        >>> sa.acceleration_report(model).accelerated
+        {'convolution and batch norm': 1}
+    """
+    _check_module(model)
+    if (report := report_of(model)) is None:
+        raise ValueError(f"this {type(model).__name__} has not been called since sa.accelerate")
+    return report
+
+
+def unaccelerate(model: Model) -> Model:
+    """Undo `accelerate`, in place.
+
+    Args:
+        model: Any module. One that was never accelerated is not changed.
+
+    Returns:
+        `model` itself.
+
+    Example:
+        >>> model = sa.accelerate(torch.nn.Sequential(torch.nn.BatchNorm2d(8), torch.nn.ReLU()))
+        >>> sa.unaccelerate(model) is model
+        True
+    """
+    _check_module(model)
+    for module in model.modules():
+        gate.remove(module)
+    return model
+
+
+def _check_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _gated_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """From the outside in, those whose `forward` is the user's or that of `nn.Sequential`."""
+    kind = type(module)
+    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        return
+    if any(each.__module__.startswith("stereo_accel.") for each in kind.__mro__):
+        return
+    pytorchs = str(getattr(kind.forward, "__module__", "")).startswith("torch.")
+    replaced = "forward" in vars(module) and gate.gate_of(module) is None
+    if not replaced and (not pytorchs or isinstance(module, nn.Sequential)):
+        yield module
+    for child in module.children():
+        yield from _gated_modules(child)
+
+
+def _settle(model: nn.Module, inputs: Any) -> Report | None:
+    """Call the model until a call proves nothing more."""
+    if isinstance(inputs, Mapping):
+        given: tuple = (), dict(inputs)
+    else:
+        given = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+    with _restoring(model):
+        for _ in range(_MOST_EXAMPLE_CALLS):
+            args, kwargs = mapped(torch.clone, given, Tensor)  # the model may change them
+            model(*args, **kwargs)
+            if (report := report_of(model)) is None or not report.proving:
+                break
+    return report
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Put back the modules' attributes, lists, dicts and buffers, and the random generators."""
+    held = [item for module in model.modules() for item in (vars(module), *vars(module).values())]
+    containers = [(item, item.copy()) for item in held if type(item) in (dict, list)]
+    tensors = [*model.buffers(), *(item for item in held if isinstance(item, Tensor))]
+    copies = [tensor.detach().clone() for tensor in tensors]
+    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for container, before in containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
+        for tensor, before in zip(tensors, copies, strict=True):
+            if not torch.equal(tensor, before):
+                tensor.data.copy_(before)

@@ -1,38 +1,63 @@
-"""What `accelerate` swapped, and what it left and why."""
+"""Says what the latest call ran on our operators, and what it did not and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import nn
+
+from stereo_accel.acceleration.gate import gate_of
+from stereo_accel.acceleration.swap import Finding
 
 
+@dataclass(frozen=True)
 class Report:
-    """Each thing is entered under a key, so that meeting it again does not count it twice."""
+    """`str(report)` is what `accelerate` prints.
 
-    def __init__(self) -> None:
-        self._swapped: dict[Hashable, str] = {}
-        self._left: dict[Hashable, tuple[str, str, str]] = {}
-        self._partly: set[Hashable] = set()
+    Attributes:
+        accelerated: How often each kind of work ran on our operators.
+        left: The heavy work and the modules that ran as written, each with its place and reason.
+        proving: Whether the call was still proving something, so that the next may swap more.
+        no_kernels: Why our operators ran their plain PyTorch versions, if they did.
+    """
 
-    def swap(self, key: Hashable, kind: str) -> None:
-        self._swapped[key] = kind
+    accelerated: dict[str, int]
+    left: list[Finding]
+    proving: bool
+    no_kernels: str | None
 
-    def leave(self, key: Hashable, name: str, kind: str, reason: str) -> None:
-        self._left.setdefault(key, (name, kind, reason))
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} x {kind}" for kind, count in self.accelerated.items())
+        lines = [f"accelerated {counts or 'nothing'}"]
+        if self.no_kernels:
+            lines.append(f"our operators ran without their GPU kernels, as {self.no_kernels}")
+        if self.proving:
+            lines.append("this call was being proved, and later ones may swap more")
+        places = defaultdict(list)
+        for kind, where, reason in self.left:
+            places[kind, reason].append(where)
+        for (kind, reason), found in places.items():
+            more = " and elsewhere" if len(set(found)) > 1 else ""
+            lines.append(f"left {len(found)} x {kind} ({found[0]}{more}): {reason}")
+        return "\n".join(f"stereo_accel: {line}" for line in lines)
 
-    def partly(self, key: Hashable) -> None:
-        """What was left as a whole has had something swapped inside it."""
-        self._partly.add(key)
 
-    def swapped(self) -> str:
-        return ", ".join(f"{n} x {kind}" for kind, n in Counter(self._swapped.values()).items())
-
-    def left(self) -> list[str]:
-        alike = defaultdict(list)
-        for key, (name, kind, reason) in self._left.items():
-            if key not in self._swapped:
-                alike[
-                    kind, "to the general rules" if key in self._partly else "alone", reason
-                ].append(name)
-        return [
-            f"left {first} ({kind}){f' and {len(rest)} like it' if rest else ''} {how}: {reason}"
-            for (kind, how, reason), (first, *rest) in alike.items()
-        ]
+def report_of(model: nn.Module) -> Report | None:
+    """None if the model has not been called."""
+    paths = {module: f"model.{name}".rstrip(".") for name, module in model.named_modules()}
+    logs = [gate.log for module in paths if (gate := gate_of(module)) and gate.log]
+    own = gate_of(model)
+    entries = own.log if own and own.log else [entry for log in logs for entry in log]
+    if not entries:
+        return None
+    accelerated, left, no_kernels = Counter[str](), [], None
+    for module, verdict, proving in entries:
+        path = f"{type(module).__name__} at {paths.get(module, 'no path')}"
+        if verdict.reason is not None:
+            left.append(Finding("forward, with any volume in its own code", path, verdict.reason))
+        for kind, where, reason in verdict.findings:
+            if reason is not None:
+                left.append(Finding(kind, where or path, reason))
+            elif not proving:
+                accelerated[kind] += 1
+                no_kernels = no_kernels or verdict.no_kernels
+    return Report(dict(accelerated), left, any(entry.proving for entry in entries), no_kernels)

@@ -88,7 +88,7 @@ class RowPyramid:
 
 
 class GeometryPyramid:
-    """IGEV's, with its taps given as a tensor, as FoundationStereo gives them."""
+    """IGEV's."""
 
     def __init__(self, left, right, geometry, taps, count=2):
         rows = geometry.permute(0, 3, 4, 1, 2).flatten(0, 2)[:, :, None]

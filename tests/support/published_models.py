@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import published_helpers as helpers
-from tests.support.published import ChannelNorm, conv, gain, normed, rectified
+from tests.support.published import conv, normed, rectified
 from tests.support.published_helpers import expectation, grouped_volume, paired_volume
 
 normed3d = partial(normed, dims=3)
@@ -189,13 +189,13 @@ class Switched(nn.Module):
 
 
 class IGEV(nn.Module):
-    """With `foundation`, it has FoundationStereo's cosine and unmasked concatenation volumes."""
+    """With `foundation`, it has FoundationStereo's two volumes, and keeps its taps in a tensor."""
 
     def __init__(self, maxdisp=192, c=64, iterations=12, foundation=False):
         super().__init__()
         self.maxdisp, self.iterations, self.foundation = maxdisp, iterations, foundation
         self.features, self.context = encoder(c // 2, 96), encoder(c, 2 * c)
-        self.narrow, self.taps = conv(96, 12) if foundation else None, torch.linspace(-4, 4, 9)
+        self.narrow, self.taps = conv(96, 12) if foundation else None, torch.arange(-4.0, 5.0)
         self.stem = Switched(nn.Conv3d(32 if foundation else 8, 8, 3, 1, 1, bias=False))
         self.down = Switched(nn.Conv3d(8, 16, 3, 2, 1, bias=False))
         self.up = Switched(nn.ConvTranspose3d(16, 8, 4, 2, 1, bias=False))
@@ -215,7 +215,8 @@ class IGEV(nn.Module):
         volume = self.merge(torch.cat((self.up(self.down(volume)), volume), dim=1))
         probability = F.softmax(self.classify(volume).squeeze(1), dim=1)
         disparity = expectation(probability, depth).float()
-        lookup = helpers.GeometryPyramid(left.float(), right.float(), volume.float(), self.taps)
+        taps = self.taps if self.foundation else torch.linspace(-4, 4, 9)
+        lookup = helpers.GeometryPyramid(left.float(), right.float(), volume.float(), taps)
         columns = torch.arange(left.shape[3], device=left.device).float()
         columns, maps = columns[:, None].repeat(len(left), left.shape[2], 1, 1), [disparity]
         for iteration in range(self.iterations):
@@ -255,41 +256,3 @@ class LightStereo(nn.Module):
         disparity = expectation(F.softmax(cost, dim=1), self.depth)
         shares = F.softmax(self.spread(left), 1)
         return helpers.mix_at_full_size(disparity * 4.0, shares.float())
-
-
-class CrossView(nn.Module):
-    """CVHSSR's relative of SCAM, with depthwise projections and one more after the attention."""
-
-    def __init__(self, c):
-        super().__init__()
-        self.scale, self.norm, self.beta = c**-0.5, ChannelNorm(c), gain(c)
-        self.query, self.key, self.value = (
-            nn.Sequential(conv(c, c), conv(c, c, 3, groups=c)) for _ in range(3)
-        )
-        self.out = conv(c, c)
-
-    def forward(self, left, right):
-        query = self.query(self.norm(left)).permute(0, 2, 3, 1)
-        key = self.key(self.norm(right)).permute(0, 2, 1, 3)
-        of_left = self.value(left).permute(0, 2, 3, 1)
-        of_right = self.value(right).permute(0, 2, 3, 1)
-        scores = torch.matmul(query, key) * self.scale
-        to_left = torch.matmul(torch.softmax(scores, dim=-1), of_right)
-        to_right = scores.permute(0, 1, 3, 2).softmax(-1) @ of_left
-        left = left + self.out(to_left.permute(0, 3, 1, 2)) * self.beta
-        return left, right + self.out(to_right.permute(0, 3, 1, 2)) * self.beta
-
-
-class CVHSSR(nn.Module):
-    def __init__(self, c=64, blocks=8, scale=4):
-        super().__init__()
-        self.intro = conv(3, c, 3)
-        self.blocks = nn.ModuleList(nn.Sequential(conv(c, c), nn.GELU()) for _ in range(blocks))
-        self.fusions = nn.ModuleList(CrossView(c) for _ in range(blocks))
-        self.up = nn.Sequential(conv(c, 3 * scale**2, 3), nn.PixelShuffle(scale))
-
-    def forward(self, left, right):
-        left, right = self.intro(left), self.intro(right)
-        for block, fusion in zip(self.blocks, self.fusions, strict=True):
-            left, right = fusion(left + block(left), right + block(right))
-        return self.up(left), self.up(right)

@@ -79,7 +79,7 @@ any_requires_grad = _find(
 # Without these we assume that something is watching, so every call goes through the dispatcher.
 dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 2)
 _mode_at = _find("torch._C:_get_dispatch_stack_at", lambda index: None)
-_transforming = _find("torch._C:_are_functorch_transforms_active", lambda: True)
+transforming = _find("torch._C:_are_functorch_transforms_active", lambda: True)
 _profiling = _find("torch._C:_autograd._profiler_enabled", lambda: True)
 _saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: True)
 keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
@@ -116,7 +116,7 @@ def active_recorder() -> Any:
 
 def watched() -> bool:
     """Whether a dispatch mode, a `torch.func` transform or the profiler must see our operators."""
-    return active_recorder() is None if dispatch_modes() else _transforming() or _profiling()
+    return active_recorder() is None if dispatch_modes() else transforming() or _profiling()
 
 
 def has_saved_tensors_hooks() -> bool:
@@ -139,6 +139,12 @@ def constant_while_compiling(function: Function) -> Function:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
+
+# Where PyTorch defines some of its operators, and the Python wrappers around them. `accelerate`
+# leaves code alone that calls into a module which it does not know.
+OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg")
+WRAPPER_MODULES = ("torch._tensor", "torch._VF", "torch._jit_internal", "torch.utils._contextlib")
+WRAPPER_MODULES += ("torch._dynamo.mutation_guard",)  # the compiler wraps `nn.Module.__init__`
 
 # The attributes of a module that hold its parts and its hooks.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"

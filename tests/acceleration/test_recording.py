@@ -1,7 +1,4 @@
-"""A followed `forward` means what it meant, however it is written."""
-
-import importlib.util
-from unittest import mock
+"""A replayed `forward` means what it meant, however it is written."""
 
 import pytest
 import torch
@@ -9,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import stereo_accel as sa
-from tests.acceleration.support import assert_same, operators, pair, twins
+from tests.acceleration.support import FUSED, assert_same, fast_and_plain, pair
+from tests.support import published
 from tests.support.parity import DEVICE, randomised
 
 
@@ -150,30 +147,61 @@ class ChangesItsLogits(Layers):
         return (probability * torch.arange(4, device=x.device)[:, None, None]).sum(1)
 
 
-class Attends(Layers):
+class AddsToTheShortcut(Layers):
     def forward(self, x):
-        a, b = self.norm(x).unbind(1)
-        scores = torch.einsum("bchi,bchj->bhij", a, b) / 3
-        returned = scores.softmax(-1)
-        first = torch.einsum("bhij,bchj->bchi", scores.mT.softmax(-1), a)
-        second = (a[0] @ b[0].mT * self.norm.weight[0]).softmax(2).bmm(b[0])
-        columns = (a @ b.mT).softmax(-2) @ a
-        return first, second, columns, returned @ a.transpose(1, 2).mT, returned
+        shortcut = 2 * x
+        flat = shortcut.flatten()
+        shortcut += self.norm(self.conv(x))
+        return self.relu(shortcut), flat
+
+
+class AsksForTypes(Layers):
+    def forward(self, x):
+        y = super(self.__class__, self).forward(x)
+        return y * (type(self) is AsksForTypes) * (type(self.norm) is nn.BatchNorm3d)
+
+
+class ReusesABuffer(Layers):
+    def frames(self, x):
+        buffer = torch.empty_like(x)
+        for gain in (1, 2, 3):
+            yield buffer.copy_(gain * x)
+
+    @torch.no_grad()
+    def forward(self, x):
+        return [self.norm(self.conv(frame)) for _, frame in enumerate(self.frames(x))]
 
 
 @pytest.mark.parametrize("kind", Layers.__subclasses__())
 def test_it_gives_plain_pytorchs_result(kind):
     x = torch.randn(2, 2, 4, 4, 6, dtype=torch.float64, device=DEVICE)
-    assert_same(*twins(randomised(kind()).double()), [x])
+    report = assert_same(*fast_and_plain(randomised(kind()).double()), [x])
+    left = UsesEveryStage, HasOtherScopes, HandsItOn, ChangesItsLogits
+    assert bool(report.accelerated) != (kind in left), report
 
 
-@pytest.mark.parametrize(("kind", "name", "count"), [(Attends, "attention", 2), (Decorated, "", 0)])
-def test_what_can_be_fused_is(kind, name, count):
-    ran = operators(
-        sa.accelerate(kind().to(DEVICE).eval()), torch.randn(1, 2, 4, 4, 6, device=DEVICE)
-    )
-    assert ran
-    assert ran.count(name) == count
+class NormAndActivation(nn.BatchNorm2d):
+    """Like timm's `BatchNormAct2d`, it asserts, counts and normalises by itself."""
+
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.drop, self.act = nn.Identity(), nn.ReLU6(inplace=True)
+
+    def forward(self, x):
+        torch._assert(x.ndim == 4, f"{x.ndim} axes")
+        if self.training:
+            self.num_batches_tracked.add_(1)
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        x = F.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
+        return self.act(self.drop(x))
+
+
+@pytest.mark.parametrize("norm", [NormAndActivation, nn.SyncBatchNorm])
+def test_other_kinds_of_batch_norm_are_fused(norm):
+    model = randomised(nn.Sequential(published.conv(3, 4, 3), norm(4))).double()
+    for mode in (True, False):
+        report = assert_same(*fast_and_plain(model), pair()[:1], [mode])
+        assert (report.accelerated, report.left) == ({FUSED: 1}, [])
 
 
 class Weighing(nn.Module):
@@ -195,46 +223,9 @@ class MakesItsRegression(nn.Module):
         return Weighing(cost.shape[1], self.step)(probability)
 
 
-def test_a_layer_that_is_made_in_each_call_is_made_once_for_each_setting():
-    (fast, plain), cost = twins(MakesItsRegression()), pair(5, dtype=torch.float32)[0]
-    assert operators(fast, cost) == ["soft_argmin"]
+def test_a_layer_that_is_made_in_each_call_follows_its_settings():
+    fast, plain = fast_and_plain(MakesItsRegression())
     for step in (1, 2):
         fast.step = plain.step = step
-        assert_same(fast, plain, [cost], tolerance=1e-5)
-    with mock.patch.object(nn.Module, "__init__", side_effect=AssertionError):
-        fast(cost)
-
-
-SOURCE = """
-from torch import nn
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
-
-    def forward(self, x):
-        return self.layers(x) * 2
-"""
-
-
-def test_source_that_is_missing_or_stale_is_not_trusted(tmp_path, capsys):
-    path, namespace = tmp_path / "block.py", {"__name__": "typed_in"}
-    path.write_text(SOURCE)
-    spec = importlib.util.spec_from_file_location("block", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    path.write_text(SOURCE.replace("* 2", "* 3"))
-    exec(SOURCE, namespace)
-    for kind, reason in ((module.Block, "has changed"), (namespace["Block"], "is not available")):
-        assert_same(*twins(kind().double()), pair()[:1])
-        assert (
-            f"left Block.forward (function) alone: its source {reason}" in capsys.readouterr().out
-        )
-
-
-def test_a_traceback_points_at_the_users_line():
-    model = sa.accelerate(NeedsContiguity())
-    with pytest.raises((RuntimeError, ValueError)) as caught:
-        model(torch.zeros(1, 5, 2, 2, 2))
-    lines = [str(entry.statement).strip() for entry in caught.traceback if entry.name == "forward"]
-    assert any(line.startswith(("y = self.norm", "return torch.cat")) for line in lines)
+        report = assert_same(fast, plain, pair(5)[:1])
+        assert report.accelerated == {"disparity regression": 1}, report

@@ -1,1 +1,0 @@
-"""Runs the twins of a user's functions, holding operations back until they can be fused."""

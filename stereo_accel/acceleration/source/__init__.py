@@ -1,1 +1,0 @@
-"""Reads the user's functions, and compiles twins of them whose calls go through a `Frame`."""

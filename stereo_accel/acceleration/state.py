@@ -1,0 +1,267 @@
+"""Collects the Python state that a call reads, so that a change to any of it is noticed.
+
+Each object is noted before the code can touch it. So state that differs once the call has ended
+was changed by the call itself.
+"""
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Collection, Mapping
+from itertools import chain, repeat
+from typing import Any
+
+from torch import Tensor, nn
+
+from stereo_accel.acceleration import purity
+from stereo_accel.acceleration.graph import Unprovable
+from stereo_accel.kernels.runtime.private import BUFFERS, CHILDREN, PARAMETERS
+
+UNKNOWN: Any = object()
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_MOST_OBJECTS = 100_000
+_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Snapshot:
+    """Entries, attributes and contents as they were. It is compared before every replay."""
+
+    def __init__(self) -> None:
+        self._entries: tuple[list, list, list] = [], [], []  # namespaces, names, values
+        self._attributes: tuple[list, list, list] = [], [], []  # owners, names, values
+        self._sized: list[Collection] = []
+        self._sizes: list[int] = []
+        self._filled: list[Collection] = []
+        self._contents: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._forms: list[tuple] = []
+
+    def note_entry(self, namespace: Mapping, name: str) -> Any:
+        getter, value = namespace.get, namespace.get(name, UNKNOWN)
+        for column, item in zip(self._entries, (getter, name, value), strict=True):
+            column.append(item)
+        return value
+
+    def note_attribute(self, owner: Any, name: str) -> Any:
+        value = getattr(owner, name)
+        for column, item in zip(self._attributes, (owner, name, value), strict=True):
+            column.append(item)
+        return value
+
+    def note_size(self, container: Collection) -> None:
+        self._sized.append(container)
+        self._sizes.append(len(container))
+
+    def note_contents(self, container: Collection) -> None:
+        self.note_size(container)
+        if container:
+            self._filled.append(container)
+            self._contents += container
+
+    def note_tensors(self, tensors: list[Any]) -> None:
+        """Their values are read afresh by each replay, so only their forms count."""
+        self._tensors = tensors
+        self._forms = self._read_forms()
+
+    def holds(self) -> bool:
+        getters, names, values = self._entries
+        try:
+            return (
+                list(map(len, self._sized)) == self._sizes
+                and same(list(map(operator.call, getters, names, repeat(UNKNOWN))), values)
+                and same(list(map(getattr, *self._attributes[:2])), self._attributes[2])
+                and same(list(chain.from_iterable(self._filled)), self._contents)
+                and self._read_forms() == self._forms
+            )
+        except (AttributeError, ValueError):  # something was deleted
+            return False
+
+    def _read_forms(self) -> list[tuple]:
+        return [*map(_FORM, self._tensors), *map(Tensor.stride, self._tensors)]
+
+
+def same(now: list, before: list) -> bool:
+    """Whether they hold the same objects, or equal numbers and strings."""
+    return all(map(operator.is_, now, before)) or all(
+        a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
+        for a, b in zip(now, before, strict=True)
+    )
+
+
+class State:
+    """The objects that existed before the call and that it may have got hold of.
+
+    An object that is not among them was made by the call, and so needs no watching.
+    """
+
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self._objects: dict[int, Any] = {}
+        self._owners: list[Any] = []  # those of them that have attributes
+        self._noted: dict[tuple[int, str], Any] = {}
+        self._names: set[str] = set()  # read from an object that we could not identify
+        self._all_names = False
+
+    def __contains__(self, item: Any) -> bool:
+        return id(item) in self._objects
+
+    def tensors(self) -> list[Tensor]:
+        return [item for item in self._objects.values() if isinstance(item, Tensor)]
+
+    def add(self, item: Any) -> None:
+        """Note `item` and all that can be had from it without naming an attribute."""
+        if id(item) in self._objects or isinstance(item, purity.IMMUTABLE):
+            return
+        self._objects[id(item)] = item
+        if len(self._objects) > _MOST_OBJECTS:
+            raise Unprovable("it can reach too many objects to watch")
+        if isinstance(item, types.FunctionType):
+            self._add_function(item)
+        elif isinstance(item, types.MethodType):
+            self._add_all(item.__func__, item.__self__)
+        elif isinstance(item, functools.partial):
+            self._add_all(item.func, item.args, item.keywords)
+        elif isinstance(item, staticmethod | classmethod):
+            self.add(item.__func__)
+        elif isinstance(item, property):
+            self._add_all(item.fget, item.fset)
+        elif item is getattr or item is hasattr:
+            self.read_anything()
+        elif type(item).__module__ == "stereo_accel.acceleration.gate":
+            self.add(item.module)
+            self.read(type(item.module), "forward")
+        elif isinstance(item, type | types.ModuleType) or not purity.is_pure_builtin(item):
+            self._add_owner(item)
+
+    def read_entry(self, namespace: Mapping, name: str, owner: Any = None) -> Any:
+        """Note `namespace[name]`, or that it is absent. `owner` is the class that it belongs to."""
+        key = id(namespace if owner is None else owner), name
+        if key not in self._noted:
+            self._noted[key] = self.snapshot.note_entry(namespace, name)
+        return self._noted[key]
+
+    def read(self, owner: Any, name: str, certain: bool = True) -> Any:
+        """Note what `owner.name` depends on, and return it if no code has to run to find it.
+
+        If it is not `certain` that the attribute is read, its absence is not noted.
+        """
+        existed, places = owner in self, _namespaces(owner)
+        if not existed and not isinstance(owner, type):
+            self.add(type(owner))
+        if name == "__dict__" and existed:
+            self.add(vars(owner))
+        if not certain and not any(name in namespace for namespace, _ in places):
+            return UNKNOWN
+        for namespace, kind in places:
+            watched = existed or kind is not None
+            if watched:
+                value = self.read_entry(namespace, name, kind)
+            else:
+                value = namespace.get(name, UNKNOWN)
+            if value is UNKNOWN:
+                continue
+            if kind is not None and isinstance(value, purity.DESCRIPTORS):
+                return UNKNOWN
+            if watched:
+                self.add(value)
+            if type(value).__module__ == "stereo_accel.acceleration.gate":
+                return UNKNOWN
+            return UNKNOWN if kind is not None and hasattr(type(value), "__get__") else value
+        return UNKNOWN
+
+    def read_from_any(self, name: str) -> None:
+        """The attribute of some object, such as the result of a call, is about to be read."""
+        if name not in self._names:
+            self._names.add(name)
+            for owner in list(self._owners):
+                self.read(owner, name, certain=False)
+
+    def read_anything(self) -> None:
+        """An attribute is about to be read by a name that is computed."""
+        if not self._all_names:
+            self._all_names = True
+            for owner in list(self._owners):
+                self._read_everything(owner)
+
+    def _add_all(self, *items: Any) -> None:
+        for item in items:
+            self.add(item)
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        purity.check_function(function)
+        if purity.is_library(function.__globals__.get("__name__"), function.__code__):
+            # A decorator such as `torch.no_grad()` keeps the user's function in its closure.
+            if hasattr(function, "__wrapped__"):
+                self.add(function.__wrapped__)
+            return
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            self.add(self.snapshot.note_attribute(function, name))
+        for cell in function.__closure__ or ():
+            self.add(self.snapshot.note_attribute(cell, "cell_contents"))
+        self._owners.append(function)
+        self._catch_up(function)
+
+    def _add_owner(self, item: Any) -> None:
+        if isinstance(item, types.ModuleType):
+            if item.__name__.partition(".")[0] in ("torch", "math"):
+                return  # nothing there has both a tensor method's name and a state of its own
+        elif isinstance(item, type):
+            purity.check_class(item)
+            if item in purity.CLASSES:
+                return
+            self._add_all(*item.__bases__)
+            self.snapshot.note_size(vars(item))
+            for name, member in vars(item).items():  # Python calls these without naming them
+                if name.startswith("__") and callable(member) and not name.startswith("__torch"):
+                    self.read(item, name)
+        else:
+            self._add_instance(item)
+            if not hasattr(item, "__dict__"):
+                return
+        self._owners.append(item)
+        self._catch_up(item)
+
+    def _add_instance(self, item: Any) -> None:
+        purity.check_instance(item)
+        self.add(type(item))
+        if hasattr(item, "__dict__") and not isinstance(item, Tensor):
+            self.snapshot.note_attribute(item, "__class__")
+            self.snapshot.note_size(self.snapshot.note_attribute(item, "__dict__"))
+        elif isinstance(item, Tensor):
+            self.snapshot.note_size(vars(item))
+        if isinstance(item, _CONTAINERS):
+            for part in (item.keys(), item.values()) if isinstance(item, dict) else (item,):
+                if not isinstance(item, tuple):
+                    self.snapshot.note_contents(part)
+                self._add_all(*part)
+
+    def _catch_up(self, owner: Any) -> None:
+        if self._all_names:
+            self._read_everything(owner)
+        elif self._names:
+            for namespace, _ in _namespaces(owner):
+                for name in self._names.intersection(namespace):
+                    self.read(owner, name)
+
+    def _read_everything(self, owner: Any) -> None:
+        if isinstance(owner, types.ModuleType):
+            raise Unprovable(f"it uses getattr or hasattr, and can reach all of {owner.__name__}")
+        if isinstance(owner, type) and owner.__module__.partition(".")[0] == "torch":
+            return
+        for namespace, kind in _namespaces(owner):
+            if kind is None or kind is owner:
+                self.snapshot.note_size(namespace)
+                for name in [name for name in namespace if not name.startswith("__")]:
+                    self.read(owner, name)
+
+
+def _namespaces(owner: Any) -> list[tuple[Mapping, type | None]]:
+    """Where Python looks for an attribute, in turn, each with its class if it is a class's."""
+    own = [] if isinstance(owner, type) or not hasattr(owner, "__dict__") else [(vars(owner), None)]
+    kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
+    places: list = [*own, *((vars(kind), kind) for kind in kinds if kind not in purity.CLASSES)]
+    if isinstance(owner, nn.Module):
+        state = vars(owner)
+        places += [(state[key], None) for key in (PARAMETERS, BUFFERS, CHILDREN) if key in state]
+    return places

@@ -1,6 +1,7 @@
 """A GPU that PyTorch cannot use is reported, with the cure."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -55,8 +56,11 @@ def test_the_cpu_is_never_taken_quietly(old_driver):
 def test_a_gpu_that_is_absent_or_hidden_is_no_problem(old_driver, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(card, "DEVICE_FILES", tmp_path)
+    assert CURE in card.unusable_card()  # the driver itself shows that there is one
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("no NVIDIA driver")))
     assert card.unusable_card() is None
     (tmp_path / "nvidia0").touch()
+    assert "nvidia-smi" in card.unusable_card()
     monkeypatch.setattr(torch.version, "cuda", None)
     assert "built without CUDA" in card.unusable_card()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -12,7 +12,6 @@ DEVICE_FILES = Path("/dev")
 # PyPI's last PyTorch for CUDA 12, whose code runs on newer drivers too.
 _INSTALL = 'pip install --force-reinstall "torch==2.10.*" "torchvision==0.25.*"'
 _UPGRADE = "pip install --upgrade --force-reinstall torch torchvision"
-_FOR_OLD_CARDS = "https://download.pytorch.org/whl/cu126"
 
 
 class Card(NamedTuple):
@@ -43,33 +42,35 @@ def unusable_card(index: int = 0) -> str | None:
     """Why PyTorch cannot use an NVIDIA GPU that this machine has, and the cure. Otherwise None."""
     if torch.version.hip or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    if torch.cuda.is_available():
-        arch = card_of(torch.device("cuda", index)).arch
-        built = [re.findall(r"([a-z]+)_(\d+)", each)[0] for each in torch.cuda.get_arch_list()]
-        # Machine code runs within one major version, and PTX on every later card.
-        older = [(kind, int(number)) for kind, number in built if int(number) <= arch]
-        if not built or any(kind == "compute" or n // 10 == arch // 10 for kind, n in older):
-            return None
-        reason = f"this PyTorch has no code for compute capability {arch / 10}"
-        cure = f"run: {_UPGRADE}" if older else f"run: {_INSTALL} --index-url {_FOR_OLD_CARDS}"
-    # PyTorch counts GPUs without starting CUDA, unless it was built for the CPU.
-    elif not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
+    problem = _missing_code(index) if torch.cuda.is_available() else _why_cuda_fails()
+    return problem and f"this machine has an NVIDIA GPU, but {problem[0]}. To use it, {problem[1]}"
+
+
+def _missing_code(index: int) -> tuple[str, str] | None:
+    arch = card_of(torch.device("cuda", index)).arch
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    older = [(kind, int(number)) for kind, number in built if int(number) <= arch]
+    # Machine code runs within one major version, and PTX on every later GPU.
+    if not built or any(kind == "compute" or n // 10 == arch // 10 for kind, n in older):
         return None
-    elif torch.version.cuda is None:
-        reason, cure = "this PyTorch was built without CUDA", f"run: {_INSTALL}"
-    else:
-        reason, cure = _why_cuda_fails(int(torch.version.cuda.partition(".")[0]))
-    return f"this machine has an NVIDIA GPU, but {reason}. To use it, {cure}"
+    cure = _UPGRADE if older else f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
+    return f"this PyTorch has no code for compute capability {arch / 10}", f"run: {cure}"
 
 
-def _why_cuda_fails(needed: int) -> tuple[str, str]:
+def _why_cuda_fails() -> tuple[str, str] | None:
     try:
         torch.cuda.init()
         error = "PyTorch finds no device"
     except (RuntimeError, AssertionError) as raised:
         error = str(raised).partition("\n")[0]
-    if not (too_old := re.search(r"too old \(found version (\d+)\d\d\d\)", error)):
-        cure = "check CUDA_VISIBLE_DEVICES and that nvidia-smi works, or reinstall NVIDIA's driver"
-        return f"CUDA does not start ({error})", cure
-    reason = f"PyTorch needs a driver for CUDA {needed}, and this one is for CUDA {too_old[1]}"
-    return reason, "update NVIDIA's driver" + (f", or run: {_INSTALL}" * (too_old[1] == "12"))
+    if found := re.search(r"too old \(found version (\d+)\d\d\d\)", error):
+        needed = str(torch.version.cuda).partition(".")[0]
+        reason = f"PyTorch needs a driver for CUDA {needed}, and this one is for CUDA {found[1]}"
+        return reason, "update NVIDIA's driver" + f", or run: {_INSTALL}" * (found[1] == "12")
+    # PyTorch counts GPUs without starting CUDA, unless it was built for the CPU.
+    if not (torch.cuda.device_count() or any(DEVICE_FILES.glob("nvidia[0-9]*"))):
+        return None
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA", f"run: {_INSTALL}"
+    cure = "check CUDA_VISIBLE_DEVICES and that nvidia-smi works, or reinstall NVIDIA's driver"
+    return f"CUDA does not start ({error})", cure

@@ -31,7 +31,7 @@ class CMakeBuild(build_ext):
         output.unlink(missing_ok=True)
         nvcc = find_nvcc()
         if nvcc is None:
-            raise CompileError("nvcc was not found, so cost_volume will run in plain PyTorch")
+            raise CompileError("nvcc was not found, so cost_volume will use its Triton kernel")
         import pybind11
 
         settings = {

@@ -40,8 +40,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { name: oldest, python: "3.11", torch: "torch==2.10.*" }
-          - { name: newest, python: "3.13", torch: "torch" }
+          # Triton 3.6's interpreter fails with NumPy 2.4. Its compiler does not.
+          - { name: oldest, python: "3.11", packages: "'torch==2.10.*' 'numpy<2.4'" }
+          - { name: newest, python: "3.13", packages: "torch" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -49,7 +50,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Make room for PyTorch's CUDA build
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: pip install "${{ matrix.torch }}" -e ".[test]"
+      - run: pip install ${{ matrix.packages }} -e ".[test]"
         env:
           STEREO_ACCEL_REQUIRE_CUDA: "1"
       - run: pytest -n auto

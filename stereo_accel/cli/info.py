@@ -10,10 +10,13 @@ from stereo_accel import ops
 from stereo_accel.cli import options
 from stereo_accel.cli.printing import print_table
 from stereo_accel.inference.running import choose_device
-from stereo_accel.kernels.disparity.cost_volume.extension import build_obstacle
+from stereo_accel.kernels.disparity.cost_volume.extension import (
+    build_obstacle,
+    cuda_obstacle,
+    has_only_triton,
+)
 from stereo_accel.kernels.runtime.backend import device_obstacle, triton_obstacle
 from stereo_accel.kernels.runtime.card import unusable_card
-from stereo_accel.ops._cost_volume import cuda_obstacle
 from stereo_accel.serialisation import BUNDLED
 
 _OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
@@ -26,11 +29,6 @@ def info(device: options.Device = None) -> None:
     print()
     rows = [[name, *_backend(name, chosen)] for name in (*ops.__all__, *_OTHER_KERNELS)]
     print_table([["Operator", f"Backend on {chosen}", "Why"], *rows], align="<")
-    if build_obstacle():
-        print(
-            "\nWithout the CUDA extension, cost_volume runs in plain PyTorch on a GPU too: slower, "
-            "above all\nin its backward pass. The other operators and the models do not need it."
-        )
 
 
 def installation() -> dict[str, str]:
@@ -61,9 +59,8 @@ def _cards() -> list[tuple[str, str]]:
 
 
 def _backend(operator: str, device: torch.device) -> tuple[str, str]:
-    kind, obstacle = (
-        ("CUDA", cuda_obstacle) if operator == "cost_volume" else ("Triton", triton_obstacle)
-    )
-    if reason := device_obstacle(device, torch.float32) or obstacle(device, torch.float32):
-        return "PyTorch reference", reason
-    return f"{kind} kernel", "the card and the installation support it"
+    dtype, in_cuda = torch.float32, operator == "cost_volume"
+    obstacle = cuda_obstacle if in_cuda else triton_obstacle
+    if reason := device_obstacle(device, dtype) or obstacle(device, dtype):
+        return "Triton kernel" if has_only_triton(device, dtype) else "PyTorch reference", reason
+    return "CUDA kernel" if in_cuda else "Triton kernel", "the GPU and the installation support it"

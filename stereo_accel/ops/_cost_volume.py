@@ -1,13 +1,14 @@
 """Concatenation, difference, group-wise correlation and cosine volumes."""
 
+import torch
 from torch import Tensor
 
 from stereo_accel.kernels.disparity.cost_volume import op, reference
-from stereo_accel.kernels.disparity.cost_volume.extension import cuda_obstacle
+from stereo_accel.kernels.disparity.cost_volume.extension import cuda_obstacle, has_only_triton
 from stereo_accel.kernels.disparity.cost_volume.normalising import unit
 from stereo_accel.kernels.disparity.sampled_volume import op as sampled_op
 from stereo_accel.kernels.disparity.sampled_volume import reference as sampled_reference
-from stereo_accel.kernels.runtime.backend import use_kernel
+from stereo_accel.kernels.runtime.backend import selected, use_kernel
 from stereo_accel.kernels.runtime.checks import (
     check_alike,
     check_positive,
@@ -64,6 +65,10 @@ def cost_volume(
     if isinstance(disparities, Tensor):
         return _sampled_volume(left, right, disparities, kind, groups, mask_left)
     levels = disparity_range(disparities)
+    if selected() == "auto" and has_only_triton(left.device, left.dtype):
+        shifts = torch.arange(levels.start, levels.stop, levels.step, device=left.device).float()
+        hypotheses = shifts[:, None, None].expand(left.shape[0], -1, *left.shape[2:])
+        return _sampled_volume(left, right, hypotheses, kind, groups, mask_left)
     if kind == "cosine":
         size = left.shape[1] // groups  # undoes the correlation's mean
         left, right, kind = unit(left, groups, gain=size), unit(right, groups), "correlation"

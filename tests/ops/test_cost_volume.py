@@ -19,7 +19,13 @@ from stereo_accel.kernels.disparity.cost_volume import extension, op
 from stereo_accel.kernels.runtime import backend
 from stereo_accel.kernels.runtime.backend import KERNEL_DTYPES
 from stereo_accel.ops._cost_volume import cuda_obstacle
-from tests.support.parity import DEVICE, assert_matches_reference, randn
+from tests.support.parity import (
+    DEVICE,
+    OperatorLog,
+    assert_matches_reference,
+    outputs_and_gradients,
+    randn,
+)
 
 KINDS = ("concat", "difference", "correlation")  # a cosine is a correlation to the kernels
 RAN = ["cost_volume", "cost_volume_backward"]
@@ -176,6 +182,22 @@ def test_a_missing_or_stale_extension_is_explained(monkeypatch, loader, message)
     assert message in cuda_obstacle(torch.device(DEVICE), torch.float32)
     with sa.backend("kernel"), pytest.raises(RuntimeError, match=f"{message}.*nvcc"):
         sa.ops.cost_volume(randn(1, 2, 2, 4), randn(1, 2, 2, 4), 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "options", [{}, {"kind": "difference", "mask_left": False}, {"kind": "cosine", "groups": 2}]
+)
+def test_a_driver_too_old_for_the_extension_gets_tritons_kernel(options, monkeypatch):
+    monkeypatch.setattr(extension, "_driver_obstacle", lambda device: "the driver is too old")
+    volume = partial(sa.ops.cost_volume, disparities=range(8, -4, -3), **options)
+    views = [randn(2, 4, 2, 7) for _ in range(2)]
+    with OperatorLog() as log:
+        actual = outputs_and_gradients(volume, views)
+    assert log.names[0] == "sampled_volume"
+    with sa.backend("reference"):
+        torch.testing.assert_close(actual, outputs_and_gradients(volume, views))
 
 
 @needs_extension

@@ -7,9 +7,10 @@ from types import ModuleType
 import torch
 
 from stereo_accel.kernels.runtime import backend
+from stereo_accel.kernels.runtime.private import constant_while_compiling
 
 INTERFACE_VERSION = 1
-REBUILD = "reinstall stereo_accel with the CUDA toolkit's nvcc on PATH"
+REBUILD = "reinstall stereo_accel with an nvcc for your driver's CUDA version on PATH"
 
 
 @functools.cache
@@ -25,6 +26,16 @@ def cuda_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type == "cpu" and backend.interpreting() and dtype in backend.KERNEL_DTYPES:
         return build_obstacle()
     return backend.device_obstacle(device, dtype) or build_obstacle() or _driver_obstacle(device)
+
+
+@constant_while_compiling
+def has_only_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this GPU runs Triton's kernels but not the extension, as with a CUDA 12 driver."""
+    return (
+        device.type == "cuda"
+        and (build_obstacle() or _driver_obstacle(device)) is not None
+        and not (backend.triton_obstacle(device, dtype) or backend.exporting())
+    )
 
 
 @functools.cache
@@ -49,5 +60,5 @@ def _driver_obstacle(device: torch.device) -> str | None:
     with torch.cuda.device(device):
         error = extension().device_error()
     if error:
-        return f"the CUDA extension cannot run on {device} ({error}): rebuild it for this machine"
+        return f"the CUDA extension cannot run on {device} ({error}): {REBUILD}"
     return None

@@ -73,7 +73,7 @@ def disparity(
     def work(_: Source, pair: Pair, targets: Targets) -> str:
         found, _confidence, trusted, _range = matcher.estimate(pair, None, view)
         unsigned = targets[0].suffix.lower() == ".png"
-        io.write_disparity(targets[0], _without_strays(found, trusted) if unsigned else found)
+        io.write_disparity(targets[0], _without_negatives(found, trusted) if unsigned else found)
         io.write_image(targets[1], colours.of(found, trusted) * torch.where(trusted, 1, _DIMMED))
         if mask:
             io.write_image(targets[2], trusted.float())
@@ -244,7 +244,7 @@ def _calibration_file(given: Path, source: Source) -> Path:
     raise FileNotFoundError(f"{given} has no file named {' or '.join(stems)} for {source.left}")
 
 
-def _without_strays(found: Tensor, trusted: Tensor) -> Tensor:
+def _without_negatives(found: Tensor, trusted: Tensor) -> Tensor:
     """Mark a few negative pixels as unknown. A mostly negative map is left for PNG to refuse."""
     negative = found < -0.5
     if (negative & trusted).sum() > _FEW * trusted.sum() or negative.all():

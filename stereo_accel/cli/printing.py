@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from stereo_accel.inference import bands
+from stereo_accel.inference import tiling
 
 USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)
 
@@ -21,7 +21,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 def is_users_error(error: BaseException) -> bool:
     """Whether bad input caused it. Anything else is a bug, and needs its traceback."""
-    return isinstance(error, USER_ERRORS) or bands.is_out_of_memory(error)
+    return isinstance(error, USER_ERRORS) or tiling.is_out_of_memory(error)
 
 
 def print_error(error: BaseException, about: Sequence[str] = ()) -> None:
@@ -29,7 +29,7 @@ def print_error(error: BaseException, about: Sequence[str] = ()) -> None:
     message = str(error)
     if isinstance(error, OSError) and error.filename and error.strerror:
         message = f"{error.filename}: {error.strerror}"
-    elif bands.is_out_of_memory(error) and not message.startswith("not enough memory"):
+    elif tiling.is_out_of_memory(error) and not message.startswith("not enough memory"):
         message = "not enough memory" + (f": {message.splitlines()[0]}" if message else "")
     if about and not any(name in message for name in about):
         message = f"{about[0]}: {message}"
@@ -57,7 +57,7 @@ def print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def progress(items: Sequence[Item]) -> Iterable[Item]:
     """`items`, with a progress bar on a terminal."""
-    return bands.progress(items, "pair")
+    return tiling.progress(items, "pair")
 
 
 def print_table(rows: Sequence[Sequence[str]], align: str = ">") -> None:

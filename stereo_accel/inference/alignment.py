@@ -9,18 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.inference.landmarks import Landmarks
+from stereo_accel.inference.corners import CornerMatches
 
-# A corner above any camera's noise, a good match, and how far it must lead those on other rows.
+# The contrast of a corner that is above any camera's noise, the correlation of a good match, and
+# the margin by which it must beat the matches on other rows.
 _CLEAR, _GOOD, _LEAD = 1.5 / 255, 0.7, 0.05
 _FAINT = 0.15 / 255
 # Views with this many clear corners are unrelated if fewer than that share of them is found.
 _ENOUGH_TO_JUDGE, _LEAST_FOUND = 100, 0.1
-# Fewer will do to show that they match far better when mirrored or turned.
+# Fewer corners are enough to show that the views match far better when mirrored or rotated.
 _ENOUGH_TO_COMPARE = 40
-# In pixels. A fit that leaves more than this may be one to parallax, down the columns.
+# In pixels. A fit with a larger residual may really be following vertical parallax.
 _ROUGH = 0.25
-# How many matches must agree on an offset, then a tilt and a stretch, then a lens's bends.
+# The matches needed for each number of terms: a shift, then tilt and stretch, then lens distortion.
 _MODELS = {1: 8, 3: 20, 6: 80, 10: 120}
 _TRIALS = 128
 # In pixels. Published rectified pairs are off by up to half of this.
@@ -29,30 +30,30 @@ _TOLERATED_MEAN, _TOLERATED_MOST = 0.5, 1.0
 
 @dataclass(frozen=True)
 class RowOffsets:
-    """How far below a left pixel its match lies, as a polynomial in the match's place.
+    """How far below a left pixel its match lies, as a polynomial in the match's position.
 
     Attributes:
-        terms: The weights of the first few `_powers` of x and y, in widths from the centre.
+        terms: The coefficients of the first few `_powers` of x and y, in widths from the centre.
         mean, most: The offset's size at the matches, in pixels.
-        residue: The median size of what the polynomial leaves of the matches' offsets.
+        residual: The median error of the fit, in pixels.
         matches: How many agree with it.
     """
 
     terms: tuple[float, ...]
     mean: float
     most: float
-    residue: float
+    residual: float
     matches: int
 
     @property
-    def matter(self) -> bool:
+    def significant(self) -> bool:
         return self.mean > _TOLERATED_MEAN or self.most > _TOLERATED_MOST
 
-    def removed(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def align(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Two `[1, 3, H, W]` views whose rows line up, and the `[1, H, W]` pixels that both have.
 
-        The right view's rows move, and its columns stay. Where that leaves it short of rows, both
-        views repeat their last shared one, so that the map is carried on from there.
+        The right view's rows move, and its columns stay. Where it has no row to offer, both views
+        repeat their last shared row, so that the disparity there continues from that row.
         """
         height, width = right.shape[2:]
         rows = torch.arange(height, device=right.device, dtype=torch.float32)[:, None]
@@ -69,25 +70,26 @@ class RowOffsets:
         return left.gather(2, own.expand_as(left)), moved, (short == 0)[None]
 
 
-def has_texture(landmarks: Landmarks) -> bool:
-    return bool((landmarks.contrast > _CLEAR).any())
+def clear_corners(corners: CornerMatches) -> CornerMatches:
+    """The corners that stand out from noise. A point on a straight edge is not one."""
+    return corners.only(corners.contrast > _CLEAR)
 
 
 def mismatch(
-    landmarks: Landmarks,
+    corners: CornerMatches,
     offsets: RowOffsets | None,
     size: tuple[int, int],
-    mirrored: Callable[[], Landmarks],
+    mirrored: Callable[[], CornerMatches],
 ) -> str | None:
-    """Why views with much to match are no stereo pair, or None. Repeating patterns do match.
+    """The reason why textured views are not a stereo pair, or None. Repeating patterns pass.
 
-    `mirrored` finds the landmarks again, with the right view mirrored.
+    `mirrored` finds the corners again, with the right view mirrored.
     """
-    count, found = int((landmarks.contrast > _CLEAR).sum()), share_found(landmarks, offsets)
-    if offsets is None or (offsets.matter and offsets.residue > _ROUGH):
-        sideways = measure_offsets(landmarks.transposed(), *size[::-1])
-        rivalled = offsets and sideways and sideways.residue > 0.4 * offsets.residue
-        if sideways and sideways.matches >= _ENOUGH_TO_COMPARE and not rivalled:
+    count, found = len(clear_corners(corners).x), share_found(corners, offsets)
+    if offsets is None or (offsets.significant and offsets.residual > _ROUGH):
+        sideways = measure_offsets(corners.transposed(), *size[::-1])
+        no_better = offsets and sideways and sideways.residual > 0.4 * offsets.residual
+        if sideways and sideways.matches >= _ENOUGH_TO_COMPARE and not no_better:
             return "their columns line up and their rows do not, so turn both by 90 degrees"
     if count >= _ENOUGH_TO_COMPARE and found < 0.5:
         again = mirrored()
@@ -101,21 +103,21 @@ def mismatch(
     return None
 
 
-def share_found(landmarks: Landmarks, offsets: RowOffsets | None) -> float:
+def share_found(corners: CornerMatches, offsets: RowOffsets | None) -> float:
     """Of the clear corners, those found on their own rows, or else where `offsets` puts them."""
-    clear = landmarks.only(landmarks.contrast > _CLEAR)
-    level = (clear.level > _GOOD) & (clear.level > clear.score - 0.02)
-    return max(int(level.sum()), offsets.matches if offsets else 0) / max(len(clear.x), 1)
+    clear = clear_corners(corners)
+    in_line = (clear.own_row > _GOOD) & (clear.own_row > clear.score - 0.02)
+    return max(int(in_line.sum()), offsets.matches if offsets else 0) / max(len(clear.x), 1)
 
 
-def measure_offsets(landmarks: Landmarks, height: int, width: int) -> RowOffsets | None:
+def measure_offsets(corners: CornerMatches, height: int, width: int) -> RowOffsets | None:
     """The simplest polynomial that explains the matches' rows, or None if too few agree."""
-    distinct = (landmarks.score > _GOOD) & (landmarks.score > landmarks.rival + _LEAD)
-    found = landmarks.only(distinct & (landmarks.contrast > _FAINT))
+    distinct = (corners.score > _GOOD) & (corners.score > corners.other_rows + _LEAD)
+    found = corners.only(distinct & (corners.contrast > _FAINT))
     offsets = (found.right_y - found.y).astype(float)
     if len(offsets) < _MODELS[1]:
         return None
-    # A rectified pair is the usual one, and a GPU would wait for the fit.
+    # Most pairs are rectified. Skip the fit for them, since the GPU is idle while it runs.
     sizes = np.sort(np.abs(offsets))[: 3 * len(offsets) // 4]
     if sizes[-1] < _TOLERATED_MEAN:
         return RowOffsets((0.0,), 0.0, 0.0, float(sizes.mean()), len(sizes))
@@ -134,12 +136,12 @@ def measure_offsets(landmarks: Landmarks, height: int, width: int) -> RowOffsets
         errors = np.abs(offsets - fitted)
         # A plane fits only part of a wide lens's view, and each richer fit starts from more of it.
         agree = agree | (errors < reach)
-        # More terms must earn their place, as they go astray where there are no matches.
+        # More terms must fit clearly better, since they extrapolate badly away from the matches.
         loss = np.quantile(np.minimum(errors, 2 * reach), [0.25, 0.5, 0.7]).mean()
-        if loss < 0.8 * least - 0.01:
-            sizes, residue = np.abs(fitted[agree]), float(np.median(errors[agree]))
-            matches = int((errors < reach).sum())
-            best = RowOffsets(tuple(terms.tolist()), sizes.mean(), sizes.max(), residue, matches)
+        matches = int((errors < reach).sum())
+        if loss < 0.8 * least - 0.01 and matches >= _MODELS[1]:
+            sizes, residual = np.abs(fitted[agree]), float(np.median(errors[agree]))
+            best = RowOffsets(tuple(terms.tolist()), sizes.mean(), sizes.max(), residual, matches)
             least = loss
     return best
 
@@ -150,7 +152,7 @@ def _powers(x: Any, y: Any) -> Iterator[Any]:
 
 
 def _consensus(design: np.ndarray, offsets: np.ndarray, reach: float) -> np.ndarray:
-    """The most matches that lie within `reach` of a gentle plane through three of them."""
+    """RANSAC: the most matches that lie within `reach` of a plane through three of them."""
     drawn = np.random.default_rng(0).integers(len(offsets), size=(_TRIALS, 3))
     points = design[drawn]
     normal = points.transpose(0, 2, 1) @ points + np.diag([0, 1e-6, 1e-6])

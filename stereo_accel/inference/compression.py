@@ -68,10 +68,10 @@ def _transform(planes: Tensor) -> Tensor:
 
 
 def compress(images: Tensor, compression: Compression) -> Tensor:
-    """`[N, 3, H, W]` images after JPEG. What is unknown or cannot be repeated is done gently."""
+    """`[N, 3, H, W]` images after JPEG. Unknown settings take their mildest value."""
     chroma = np.ones((8, 8), int) if compression.chroma is None else compression.chroma
     down, across = (min(step, 2) for step in compression.subsampling)
-    # As one tall image, since a call costs more than a tile does.
+    # Encode them as one tall image, since Pillow's overhead exceeds the work on a tile.
     column = images.round().clamp_(0, 255).byte().permute(0, 2, 3, 1).flatten(0, 1)
     Image.fromarray(column.cpu().numpy()).save(
         file := io.BytesIO(),
@@ -84,7 +84,7 @@ def compress(images: Tensor, compression: Compression) -> Tensor:
 
 
 def detect(tiles: Tensor) -> Compression | None:
-    """The compression that left its mark on `[N, 3, H, W]` tiles cut at multiples of 16, if any.
+    """The JPEG settings that `[N, 3, H, W]` tiles, cut at multiples of 16, went through, if any.
 
     JPEG rounds each block's coefficients to multiples of a step, and they are still there after
     decoding, cropping and lossless saving. Resizing or retouching erases them.
@@ -96,8 +96,8 @@ def detect(tiles: Tensor) -> Compression | None:
     clipped = ((tiles < 0.5) | (tiles > 254.5)).any(1)
     for top, left in _likely_grids(luma[:3]):
         blocks = _transform(luma[:, top:, left:]).flatten(0, 2)
-        spoilt = clipped[:, top:, left:].unfold(1, 8, 8).unfold(2, 8, 8).flatten(3).any(3).flatten()
-        for sample in (blocks[~spoilt], blocks)[: 1 + bool(spoilt.any())]:
+        has_clipping = clipped[:, top:, left:].unfold(1, 8, 8).unfold(2, 8, 8).any((3, 4)).flatten()
+        for sample in (blocks[~has_clipping], blocks)[: 1 + bool(has_clipping.any())]:
             if found := _find_tables(sample):
                 return _with_chroma(tiles, *found, (top, left))
     return None
@@ -132,8 +132,8 @@ def _find_tables(blocks: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
     busy = (sizes > _ZERO).float().mean(1) > 0.25
     steps = torch.where(known, steps, torch.where(busy, nearest[0].clamp(max=2), nearest[0]))
     misses = (sizes - (sizes / steps[:, None]).round() * steps[:, None]).abs()
-    telling = (sizes > 2 * _ZERO) & (steps[:, None] > 4)
-    if (misses[telling] > 3 * _NOISE).float().mean() > 0.4:
+    informative = (sizes > 2 * _ZERO) & (steps[:, None] > 4)
+    if (misses[informative] > 3 * _NOISE).float().mean() > 0.4:
         return None
     return steps.reshape(8, 8).int().numpy(), nearest[1].reshape(8, 8).int().numpy()
 
@@ -163,7 +163,7 @@ def _usual_tables() -> Tensor:
 def _with_chroma(
     tiles: Tensor, luma: np.ndarray, chroma: np.ndarray, origin: tuple[int, int]
 ) -> Compression:
-    """Compressing again in just the same way changes little, and in any other way changes more."""
+    """Finds the chroma subsampling: compressing again with the true one changes the least."""
     tile = max(tiles, key=lambda each: (each[0] - each[2]).std().item())
 
     def change(subsampling: tuple[int, int], top: int, left: int) -> float:

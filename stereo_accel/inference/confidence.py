@@ -9,7 +9,7 @@ from stereo_accel.inference.texture import brightened, greys, mean_around
 TRUSTED = 0.5
 
 # Larger views are compared in a smaller copy, where texture stands out from blur and noise.
-_PIXELS = 1_000_000
+_PIXELS, _WIDEST = 1_000_000, 4096
 _NOISE = 0.5 / 255
 # The least correlation that is trusted, in a pixel's own window and in a wider one. A network that
 # picks the best match in pure noise sometimes reaches the first, but seldom both.
@@ -19,7 +19,7 @@ _WIDER, _WIDER_AGREEMENT = 21, 0.15
 _JUMP, _AGREEMENT_BEHIND = 4, 0.55
 # Texture repeats if a window correlates with another on its rows this well, and with at least this
 # share of the correlation that it has with its match. A window is a row of cells.
-_REPEAT, _REPEAT_SHARE = 0.6, 0.87
+_REPEAT, _REPEAT_SHARE = 0.7, 0.9
 _CELL_ROWS, _CELL_COLUMNS, _CELLS = 16, 8, 6
 
 
@@ -29,7 +29,8 @@ class Confidence(nn.Module):
     def forward(self, left: Tensor, right: Tensor, found: Tensor, range_length: int) -> Tensor:
         """`[B, H, W]` in [0, 1], for `found`'s disparities and the network's probabilities."""
         (disparity, probability), size = found, found.shape[2:]
-        first, second = brightened(greys(left, right, _PIXELS)).chunk(2)
+        pixels = min(_PIXELS, _WIDEST**2 * size[0] / size[1])
+        first, second = brightened(greys(left, right, pixels)).chunk(2)
         scale = first.shape[3] / size[1]
         shifts = F.interpolate(disparity[:, None], first.shape[2:], mode="nearest-exact") * scale
         # Only texture that varies along the rows can determine a disparity.

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.inference import bands, own_models, preprocessing, readout
+from stereo_accel.inference import own_models, preprocessing, readout, tiling
 from stereo_accel.inference.confidence import TRUSTED, Confidence
+from stereo_accel.inference.pair_check import CoarseSearch, check_pair, find_span
 from stereo_accel.inference.precision import Precision
 from stereo_accel.inference.running import MAX_SIDE, Device, Runner, WeightsLike
-from stereo_accel.inference.search_range import GUARD, Extent
-from stereo_accel.inference.survey import CoarseSearch, find_extent, survey
+from stereo_accel.inference.search_range import PADDING, DisparitySpan
 from stereo_accel.inference.triangulation import calibration_for, triangulate
 from stereo_accel.inference.views import Pair, View, size_of
 from stereo_accel.io.calibration import Calibration
@@ -30,7 +30,7 @@ MAX_LEVELS, MAX_CANDIDATES = 2048, 25_000_000_000
 # A pair is moved to the GPU whole only if this much memory is free for each pixel.
 _BYTES_TO_MOVE = 400
 # A guess at the needs of a user's network. The tiles shrink if it is too low.
-_OWN_MODEL = bands.Footprint(bytes_per_pixel=2000, overlap=96)
+_OWN_MODEL = tiling.Footprint(bytes_per_pixel=2000, overlap=96)
 
 
 class MosaicWarning(UserWarning):
@@ -129,20 +129,20 @@ class Matcher(Runner):
         names = pair.names if view == "left" else pair.names[::-1]
         with torch.no_grad(), without_autocast(left):
             left, right, border = self._preprocess(left, right, names)
-            left, right, extents, shared = self._survey(left, right, names)
-            levels = self._cover([extent for extent in extents if extent], pair.names)
+            left, right, spans, shared = self._check_pairs(left, right, border, names)
+            wanted = self._cover([span for span in spans if span], pair.names)
             held = pair.host_bytes + 2 * left.nbytes * (left.is_cpu and left is not pair.left)
-            found = self._run(left, right, levels, extents, pair.names[0], held)
+            found = self._run(left, right, wanted, spans, pair.names[0], held)
             if self.range is None:
-                _check_reach(found[0], extents, pair.names[0])
+                _check_reach(found[0], spans, pair.names[0])
             if border is not None:
                 found[1].masked_fill_(border.to(found.device), 0)
             for index, pixels in shared.items():
                 found[1, index] *= pixels[0]
-            length = len(levels) if levels else MAX_SIDE
-            maps = found[0].clone(), self.replayed(self._confidence)(left, right, found, length)
+            length = len(wanted) if wanted else MAX_SIDE
+            maps = found[0].clone(), self.graphed(self._confidence)(left, right, found, length)
         disparity, confidence = (each.flip(-1) if view == "right" else each for each in maps)
-        return Match(disparity, confidence, confidence >= TRUSTED, self.range and levels)
+        return Match(disparity, confidence, confidence >= TRUSTED, self.range and wanted)
 
     def depth(
         self,
@@ -170,23 +170,23 @@ class Matcher(Runner):
         self,
         left: Tensor,
         right: Tensor,
-        levels: range | None,
+        wanted: range | None,
         view: str = "left",
         name: str = "left",
     ) -> Tensor:
-        """The `[B, H, W]` disparity of prepared views within `levels`, with no preprocessing."""
+        """The `[B, H, W]` disparity of prepared views within `wanted`, with no preprocessing."""
         left, right = _as_left_view(left, right, view)
         pairs = zip(left.split(1), right.split(1), strict=True)
         measurable = _is_ours(self.model) and min(left.shape[2:]) >= self.min_side
-        extents = [find_extent(*pair) if measurable else None for pair in pairs]
-        disparity = self._run(left, right, levels, extents, name, 2 * left.nbytes)[0]
+        spans = [find_span(*pair) if measurable else None for pair in pairs]
+        disparity = self._run(left, right, wanted, spans, name, 2 * left.nbytes)[0]
         return disparity.flip(-1) if view == "right" else disparity
 
-    def _with_given(self, levels: range) -> range:
+    def _with_given(self, wanted: range) -> range:
         start, stop = self._given
-        start = levels.start if start is None else start
+        start = wanted.start if start is None else start
         if stop is None:
-            stop = levels.stop if levels.stop > start else start + len(levels)
+            stop = wanted.stop if wanted.stop > start else start + len(wanted)
         return range(start, stop)
 
     def _preprocess(
@@ -204,55 +204,57 @@ class Matcher(Runner):
         if self.source in BUNDLED:  # other weights may have been trained on dim views
             left, right = preprocessing.stretched(left, right)
         needed = _BYTES_TO_MOVE * left[:, 0].numel()
-        if self.device.type != "cpu" and needed < bands.memory_budget(self.device):
+        if self.device.type != "cpu" and needed < tiling.memory_budget(self.device):
             left, right = self.on_device(left), self.on_device(right)
         return left, right, border
 
-    def _survey(
-        self, left: Tensor, right: Tensor, names: tuple[str, str]
-    ) -> tuple[Tensor, Tensor, list[Extent | None], dict[int, Tensor]]:
+    def _check_pairs(
+        self, left: Tensor, right: Tensor, border: Tensor | None, names: tuple[str, str]
+    ) -> tuple[Tensor, Tensor, list[DisparitySpan | None], dict[int, Tensor]]:
         """The aligned views, each pair's disparities, and the pixels that moved pairs share."""
-        pairs = zip(left.split(1), right.split(1), strict=True)
-        surveys = [survey(*pair, names, self.replayed(self._search), self.align) for pair in pairs]
-        if moved := [each.offsets for each in surveys if each.offsets]:
-            left = torch.cat([each.left for each in surveys])
-            right = torch.cat([each.right for each in surveys])
-            most, residue = max(each.most for each in moved), max(each.residue for each in moved)
+        search = self.graphed(self._search)
+        borders = [None] * len(left) if border is None else border
+        pairs = zip(left.split(1), right.split(1), borders, strict=True)
+        checked = [check_pair(a, b, names, search, self.align, mask) for a, b, mask in pairs]
+        if moved := [each.offsets for each in checked if each.offsets]:
+            left = torch.cat([each.left for each in checked])
+            right = torch.cat([each.right for each in checked])
+            most, residual = max(each.most for each in moved), max(each.residual for each in moved)
             _warn(
                 f"moved the rows of {names[1]} by up to {most:.1f} px to line up with {names[0]}, "
-                f"which leaves them {residue:.1f} px apart",
+                f"which leaves them {residual:.1f} px apart. Metric depth needs rectified views",
                 AlignmentWarning,
             )
-        shared = {at: each.shared for at, each in enumerate(surveys) if each.shared is not None}
-        return left, right, [each.extent for each in surveys], shared
+        shared = {at: each.shared for at, each in enumerate(checked) if each.shared is not None}
+        return left, right, [each.span for each in checked], shared
 
-    def _cover(self, extents: list[Extent], names: tuple[str, str]) -> range | None:
+    def _cover(self, spans: list[DisparitySpan], names: tuple[str, str]) -> range | None:
         """The range that covers every pair, except that an end which the user gave is kept."""
-        if any(extent.looks_swapped for extent in extents):
+        if any(span.looks_swapped for span in spans):
             _warn(
                 f"{names[0]} and {names[1]} look swapped, since near things seem far: "
                 "give the left camera's view first",
                 SwapWarning,
             )
         needed = least = self.range or self._with_given(range(MAX_SIDE))
-        for extent in extents:
-            needed = extent.covering(needed)
-        levels = self._with_given(needed)
-        if missed := next((extent for extent in extents if extent.exceeds(levels)), None):
+        for span in spans:
+            needed = span.covering(needed)
+        wanted = self._with_given(needed)
+        if missed := next((span for span in spans if span.exceeds(wanted)), None):
             _warn(
                 f"{names[0]} seems to need disparities from {missed.low:.0f} to {missed.high:.0f}, "
-                f"and only {levels.start} to {levels.stop} are searched: widen the range",
+                f"and only {wanted.start} to {wanted.stop} are searched: widen the range",
                 RangeWarning,
             )
-        unbounded = self.range is None and self._given == (None, None) and levels == least
-        return None if unbounded else levels
+        unbounded = self.range is None and self._given == (None, None) and wanted == least
+        return None if unbounded else wanted
 
     def _run(
         self,
         left: Tensor,
         right: Tensor,
-        levels: range | None,
-        extents: list[Extent | None],
+        wanted: range | None,
+        spans: list[DisparitySpan | None],
         name: str,
         held: int,
     ) -> Tensor:
@@ -260,12 +262,12 @@ class Matcher(Runner):
         model, footprint, searched = self.model, _OWN_MODEL, None
         what = f"{name}, which is {size_of(left)}"
         if _is_ours(model):
-            levels = levels or range(model.min_disparity, model.max_disparity)
-            _check_work(left, levels, name)
-            searched = _searched(model, levels, extents)
+            wanted = wanted or range(model.min_disparity, model.max_disparity)
+            _check_work(left, wanted, name)
+            searched = _searched(model, wanted, spans)
             halved = self.device.type != "cpu" and self.precision != "fp32"
             footprint = readout.footprint(model, searched, halved)
-            what += f" with {len(levels)} disparities"
+            what += f" with {len(wanted)} disparities"
         # Reading the costs bypasses `forward`, so a hook on it would not run.
         reads_costs = searched and not has_hooks(model)
         if not reads_costs:
@@ -273,13 +275,13 @@ class Matcher(Runner):
 
         def in_tiles(budget: int) -> Tensor:
             found = left.new_empty(2, len(left), *left.shape[2:])
-            for tile in bands.progress(bands.tiles(left.shape, footprint, budget)):
+            for tile in tiling.progress(tiling.tiles(left.shape, footprint, budget)):
                 views = [self.on_device(v[tile.items, :, tile.rows.read]) for v in (left, right)]
                 if reads_costs:
                     columns = range(left.shape[3])[tile.columns.read]
-                    part = self.replayed(self._reader)(*views, levels, searched, columns)
+                    part = self.graphed(self._reader)(*views, wanted, searched, columns)
                 else:
-                    part = self._forward(*views, levels, searched)
+                    part = self._forward(*views, wanted, searched)
                 found[:, tile.items, *tile.write()] = part[tile.keep()]
             return found
 
@@ -287,19 +289,19 @@ class Matcher(Runner):
             return self.checked(self.within_memory(in_tiles, what, held))
 
     def _forward(
-        self, left: Tensor, right: Tensor, levels: range | None, searched: range | None
+        self, left: Tensor, right: Tensor, wanted: range | None, searched: range | None
     ) -> Tensor:
         """The map from the model's own `forward`, with a probability of 1."""
         if searched:
             found = self.model(left, right, searched)
         else:
             # A user's model searches from 0, so for negative disparities the views are slid apart.
-            slide = -min(levels.start, 0) if levels else 0
+            slide = -min(wanted.start, 0) if wanted else 0
             left = F.pad(left, (slide, 0, 0, 0), "replicate")
             right = F.pad(right, (0, slide, 0, 0), "replicate")
             found = own_models.disparity_of(self.model, left, right)[..., slide:] - slide
-        if levels:
-            found = found.clamp(levels.start, levels.stop - 1)
+        if wanted:
+            found = found.clamp(wanted.start, wanted.stop - 1)
         return torch.stack([found, torch.ones_like(found)])
 
 
@@ -308,10 +310,12 @@ def _is_ours(model: torch.nn.Module) -> bool:
     return getattr(model.forward, "__func__", None) is CostVolumeNetwork.forward
 
 
-def _searched(network: CostVolumeNetwork, levels: range, extents: list[Extent | None]) -> range:
-    """`levels`, with a guard at the ends that any pair needs it at, in whole cost-volume levels."""
-    both = range(levels.start - GUARD, levels.stop + GUARD)
-    needs = [extent.guarded(levels) if extent else both for extent in extents]
+def _searched(
+    network: CostVolumeNetwork, wanted: range, spans: list[DisparitySpan | None]
+) -> range:
+    """`wanted`, padded at each end that a pair comes close to, in whole cost-volume levels."""
+    both = range(wanted.start - PADDING, wanted.stop + PADDING)
+    needs = [span.padded(wanted) if span else both for span in spans]
     whole = network.levels(range(min(r.start for r in needs), max(r.stop for r in needs)))
     return range(whole.start * network.stride, whole.stop * network.stride)
 
@@ -323,19 +327,19 @@ def _as_left_view(left: Tensor, right: Tensor, view: str) -> tuple[Tensor, Tenso
     return (left, right) if view == "left" else (right.flip(-1), left.flip(-1))
 
 
-def _check_work(left: Tensor, levels: range, name: str) -> None:
-    if len(levels) > MAX_LEVELS or left[0, 0].numel() * len(levels) > MAX_CANDIDATES:
+def _check_work(left: Tensor, wanted: range, name: str) -> None:
+    if len(wanted) > MAX_LEVELS or left[0, 0].numel() * len(wanted) > MAX_CANDIDATES:
         raise ValueError(
-            f"{name} is {size_of(left)} with {len(levels):,} disparities, and there may be at most "
+            f"{name} is {size_of(left)} with {len(wanted):,} disparities, and there may be at most "
             f"{MAX_LEVELS:,}, and {MAX_CANDIDATES:,} pixels times disparities: shrink the pair or "
             "the range"
         )
 
 
-def _check_reach(disparity: Tensor, extents: list[Extent | None], name: str) -> None:
+def _check_reach(disparity: Tensor, spans: list[DisparitySpan | None], name: str) -> None:
     """A user's model has a range of its own, which shows only in its result."""
     reached = disparity.max().item()
-    nearest = max(filter(None, extents), key=lambda extent: extent.high, default=None)
+    nearest = max(filter(None, spans), key=lambda span: span.high, default=None)
     if nearest and reached < nearest.high - 0.2 * abs(nearest.high) - 2 * nearest.shrink:
         _warn(
             f"{name} seems to need disparities up to {nearest.high:.0f}, and the given model found "

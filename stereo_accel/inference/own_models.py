@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stereo_accel.inference.bands import is_out_of_memory
+from stereo_accel.inference.tiling import is_out_of_memory
 from stereo_accel.models.outputs import MULTIPLES, disparity_maps
 
 # For each model and size of view, the padding that worked.

@@ -8,9 +8,10 @@ from torch import Tensor
 # The share of fine detail that alternates steadily from column to column. In photographs it is
 # a few percent.
 _MOSAIC_SHARE = 0.15
-# Black, as a share of the mean brightness, and how far resampling darkens the pixels beside it.
-_BLACK, _FRINGE = 1 / 64, 2
-# A view with less picture than this is an object on a black ground, whose outline helps matching.
+# A border is black at the image's edge. Noise and JPEG's ringing may lift the rest of it to dark.
+# Both are shares of the mean brightness.
+_BLACK, _DARK = 1 / 48, 1 / 8
+# A view with less content is an object on a black background, whose outline helps matching.
 _LEAST_PICTURE = 0.4
 _SAMPLED_ROWS, _SAMPLED_COLUMNS, _OUTLIERS, _LEAST_GAIN = 32, 256, 0.002, 2
 # Stretching must not turn noise or banding into texture. These limit the differences between
@@ -43,25 +44,35 @@ def without_borders(views: Tensor) -> tuple[Tensor, Tensor | None]:
 
     Rectification leaves such borders. Their edges would match each other at a false disparity.
     """
-    level = _BLACK * views[..., ::8, ::8].mean((1, 2, 3))[:, None]
+    mean = views[..., ::8, ::8].mean((1, 2, 3))[:, None]
     rim = torch.cat([views[..., [0, -1], :].flatten(2), views[..., [0, -1]].flatten(2)], 2)
-    if (rim.amax(1) <= level).float().mean(1).max() < 0.02:
+    if (rim.mean(1) <= _BLACK * mean).float().mean(1).max() < 0.02:
         return views, None
     from scipy import ndimage
 
-    black = (views.amax(1) <= level[..., None]).cpu().numpy()
+    black = (views.mean(1) <= _DARK * mean[..., None]).cpu().numpy()
     borders = np.zeros_like(black)
-    for axis in 1, 2:
-        borders |= np.logical_and.accumulate(black, axis)
-        borders |= np.flip(np.logical_and.accumulate(np.flip(black, axis), axis), axis)
-    borders = ndimage.maximum_filter(borders, 2 * _FRINGE + 1, axes=(1, 2))
+    for turns in range(4):
+        dark, border = (np.rot90(each, turns, (1, 2)) for each in (black, borders))
+        border |= _along_top(dark)
+    borders = ndimage.maximum_filter(borders, (1, 3, 3))  # resampling darkens one more pixel
     views = views.clone()
     for view, border, dark in zip(views, borders, black, strict=True):
-        if 1 - (border | dark).mean() > _LEAST_PICTURE:
+        if border.any() and 1 - (border | dark).mean() > _LEAST_PICTURE:
             nearest = ndimage.distance_transform_edt(border, None, False, return_indices=True)
             rows, columns = torch.from_numpy(nearest[:, border])
             view[:, torch.from_numpy(border)] = view[:, rows, columns]
     return views, torch.from_numpy(borders)
+
+
+def _along_top(dark: np.ndarray) -> np.ndarray:
+    """The `[B, H, W]` dark pixels that hang from the top edge, from a corner or from most of it.
+
+    A dark object in the scene, such as a sign, touches only a part of the edge.
+    """
+    edge, unbroken = dark[:, :1], np.logical_and.accumulate
+    from_corners = unbroken(edge, 2) | unbroken(edge[..., ::-1], 2)[..., ::-1]
+    return unbroken(dark, 1) & (from_corners | (edge.mean(2, keepdims=True) > 0.5))
 
 
 def stretched(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

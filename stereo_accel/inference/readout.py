@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from stereo_accel.inference.bands import Footprint
+from stereo_accel.inference.tiling import Footprint
 from stereo_accel.kernels.disparity.peak import read_peak
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 from stereo_accel.models.disparity.sled_net import SLEDNet
 
 # A match outside the right view rests on no evidence, yet can score above a weak true match. Its
-# logit is lowered by an amount that grows to this at the far side of the image.
+# logit is lowered by an amount that grows to this at the far side of the image. It matters when the
+# range is about as wide as the image.
 _OUT_OF_VIEW = 10.0
 # Peak bytes in float32: for each pixel's features, and for each pixel and disparity.
 _FEATURE_BYTES, _SLED_BYTES, _HOURGLASS_BYTES = 800, 8, 13

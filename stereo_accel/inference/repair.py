@@ -1,9 +1,9 @@
 """Keeps, of a model's change to a JPEG, only what makes it better.
 
-Two things limit the change. The true picture lay within half a quantisation step of each stored
-coefficient, so no coefficient moves further. And the model is put on trial: tiles of the view are
-compressed again in the same way, which gives inputs whose truth is known, and each band of
-frequencies keeps the share of the change that helped there. So bad weights change nothing.
+The true image lay within half a quantisation step of each stored coefficient, so no coefficient
+moves further than that. And a trial measures the model: tiles of the view are compressed again with
+the same settings, which gives inputs with a known truth. Each frequency band then keeps the share
+of the change that reduced the error there, so bad weights change nothing.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from stereo_accel.inference.compression import as_floats, compress, detect, from_blocks, to_blocks
-from stereo_accel.inference.views import Origin
+from stereo_accel.inference.views import InputKind
 from stereo_accel.io.pictures import Compression
 
 # The size of a tile, in cells of 16 pixels, the largest block that JPEG has.
@@ -25,14 +25,14 @@ _CELL, _TILE = 16, (6, 8)
 _MIN_SIDE = 2 * _CELL
 # The trial costs about a tenth of the model's run on the whole pair.
 _PIXELS_PER_TILE, _FEWEST_TILES, _MOST_TILES = 64_000, 4, 16
-# Those that are searched for JPEG's mark, on the CPU.
+# How many are searched for traces of JPEG compression, on the CPU.
 _TILES_SEARCHED = 6
-# A smaller fall in squared error than this share, about 0.1 dB, may be the trial's luck.
+# A smaller fall in squared error than this share, about 0.1 dB, may be chance.
 _LEAST_GAIN = 0.02
 # The mean luma step from about quality 94 up.
 _FINE_STEP = 8
 # Above this, a view was a JPEG with coarser steps before, on the same blocks.
-_MOST_GAPS = 0.01
+_MOST_RECOMPRESSED = 0.01
 # Four bands of frequencies for luma, and four for both kinds of chroma.
 _RINGS = np.digitize(np.add.outer(range(8), range(8)).ravel(), [1, 3, 6])
 _BANDS = torch.from_numpy(np.stack([_RINGS, _RINGS + 4, _RINGS + 4]))
@@ -55,7 +55,7 @@ class Repair:
 
     def moved(self, view: Tensor, moves: Tensor) -> Tensor:
         kept = moves * self.shares.to(view.device)[:, None, None]
-        # Pure black and white are mostly true, and a stand-in has less of them to show that.
+        # Pure black and white are mostly true, but too rare in the trial's images to show it.
         free = (view.amax(-3, keepdim=True) > 0) & (view.amin(-3, keepdim=True) < 1)
         return torch.addcmul(view, from_blocks(kept, view.shape[-2:], self.origin), free)
 
@@ -65,7 +65,7 @@ class Repair:
 
 
 def plan_repairs(
-    views: Sequence[Tensor], origins: Sequence[Origin], model: Model, device: torch.device
+    views: Sequence[Tensor], kinds: Sequence[InputKind], model: Model, device: torch.device
 ) -> list[Repair | None]:
     """A repair for each of two `[3, H, W]` views, or None where it is best left as it is.
 
@@ -75,24 +75,24 @@ def plan_repairs(
         return [None, None]
     windows = _detailed_windows(views)
     tiles = [torch.stack([view[:, *window] for window in windows]) for view in views]
-    compressions = list(map(_compression, tiles, origins))
+    compressions = list(map(_compression, tiles, kinds))
     if not any(compressions):
         return [None, None]
-    truths = [_stand_ins(each.to(device)) for each in tiles]
+    truths = [_trial_images(each.to(device)) for each in tiles]
     inputs = [
         compress(255 * truth, how) / 255 if how else truth
         for truth, how in zip(truths, compressions, strict=True)
     ]
     trials = zip(compressions, truths, inputs, model(*inputs), strict=True)
-    return [_judge(how, *trial) if how else None for how, *trial in trials]
+    return [_fit_repair(how, *trial) if how else None for how, *trial in trials]
 
 
-def _compression(tiles: Tensor, origin: Origin) -> Compression | None:
+def _compression(tiles: Tensor, kind: InputKind) -> Compression | None:
     tiles = tiles[:: math.ceil(len(tiles) / _TILES_SEARCHED)].cpu()
-    how = origin.compression or detect(_as_levels(tiles, origin.form.white))
-    if how is None or _is_a_pattern(tiles, how) or _gaps(tiles, how) > _MOST_GAPS:
+    how = kind.compression or detect(_as_levels(tiles, kind.format.white))
+    if how is None or _is_a_pattern(tiles, how):
         return None
-    return how
+    return None if _recompressed_share(tiles, how) > _MOST_RECOMPRESSED else how
 
 
 def _detailed_windows(views: Sequence[Tensor]) -> list[tuple[slice, slice]]:
@@ -123,8 +123,8 @@ def _as_levels(tiles: Tensor, white: int) -> Tensor:
     return min(scaled, shifted, key=lambda levels: (levels - levels.round()).abs().mean().item())
 
 
-def _stand_ins(tiles: Tensor) -> Tensor:
-    """Pictures like the lost original: each tile at half size, and then a part of each as it is.
+def _trial_images(tiles: Tensor) -> Tensor:
+    """Substitutes for the original: each tile at half size, and then a crop of each tile.
 
     The first kind has the fine detail that compression removed, and so is a little too sharp. The
     second, cut across the old blocks, lacks it, and so is a little too soft.
@@ -136,8 +136,8 @@ def _stand_ins(tiles: Tensor) -> Tensor:
     return (torch.cat([sharp, soft]).clamp(0, 1) * 255).round() / 255
 
 
-def _judge(how: Compression, truth: Tensor, given: Tensor, output: Tensor) -> Repair | None:
-    """The best shares for the sharp stand-ins, held back until the soft ones gain too."""
+def _fit_repair(how: Compression, truth: Tensor, given: Tensor, output: Tensor) -> Repair | None:
+    """The best shares for the sharp trial images, reduced until the soft ones gain too."""
     limits = np.full((3, 64), np.inf)
     limits[0] = how.luma.ravel() / 2
     if how.chroma is not None and how.subsampling == (1, 1):
@@ -148,7 +148,7 @@ def _judge(how: Compression, truth: Tensor, given: Tensor, output: Tensor) -> Re
     careful = torch.minimum(sharp, soft)
 
     def gains(shares: Tensor) -> Tensor:
-        """How much the error of each kind of stand-in falls, once the result is rounded."""
+        """How much the error of each kind of trial image falls, once the result is rounded."""
         result = replace(whole, shares=shares[_BANDS]).moved(given, moves).clamp_(0, 1)
         misses = result.mul_(255).round_().div_(255).sub_(truth)
         return errors - misses.square_().reshape(2, -1).mean(1)
@@ -166,7 +166,7 @@ def _judge(how: Compression, truth: Tensor, given: Tensor, output: Tensor) -> Re
 def _is_a_pattern(tiles: Tensor, how: Compression) -> bool:
     """Whether its edges keep to a few places in the blocks, as a drawn chessboard's do.
 
-    A stand-in puts them elsewhere, loses other things, and so proves nothing.
+    In the trial's images they fall elsewhere, so the trial says nothing about such a view.
     """
     steps = as_floats(how.luma.ravel())
     on, off = (
@@ -180,10 +180,10 @@ def _is_a_pattern(tiles: Tensor, how: Compression) -> bool:
     return len({block.tobytes() for block in busy.astype(int)}) < len(busy) / 4
 
 
-def _gaps(tiles: Tensor, how: Compression) -> float:
+def _recompressed_share(tiles: Tensor, how: Compression) -> float:
     """The share of coefficients commoner than smaller ones, which only an older JPEG causes.
 
-    Saving that again with finer steps loses next to nothing, and a stand-in does not show it.
+    Saving that again with finer steps loses almost nothing, which the trial cannot show.
     """
     blocks = to_blocks(255 * tiles, how.origin)[:, 0].flatten(0, 2)[:, 1:]
     levels = (blocks / as_floats(how.luma.ravel()[1:])).abs_().round_().clamp_(max=64).long()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stereo_accel.inference import bands, own_models
+from stereo_accel.inference import own_models, tiling
 from stereo_accel.inference.precision import Precision
 from stereo_accel.inference.repair import plan_repairs
 from stereo_accel.inference.running import Device, Runner, WeightsLike
@@ -41,40 +41,38 @@ class Restorer(Runner):
         pair = self.open(left, right)
         batch, _, height, width = pair.left.shape
         size = batch, self.scale * height, self.scale * width
-        results = [origin.empty(*size, pair.left.device) for origin in pair.origins]
+        results = [kind.empty(*size, pair.left.device) for kind in pair.kinds]
         held = pair.host_bytes + sum(result.nbytes for result in results)
         what = f"{pair.names[0]}, which is {size_of(pair.left)}"
         self.within_memory(partial(self._fill, results, pair), what, held)
-        return pair.origins[0].like(results[0]), pair.origins[1].like(results[1])
+        return pair.kinds[0].like(results[0]), pair.kinds[1].like(results[1])
 
     def write(self, pair: Pair, targets: Sequence[PathLike]) -> None:
         """Save both results as PNG or TIFF, with their views' channels, bit depth and profile."""
-        first, second = (replace(each, holder=np.ndarray, dimensions=3) for each in pair.origins)
-        results = self(replace(pair, origins=(first, second)))
-        for target, samples, origin in zip(targets, results, pair.origins, strict=True):
-            write_samples(target, samples, origin.form.colours)
+        first, second = (replace(each, container=np.ndarray, dimensions=3) for each in pair.kinds)
+        results = self(replace(pair, kinds=(first, second)))
+        for target, samples, kind in zip(targets, results, pair.kinds, strict=True):
+            write_samples(target, samples, kind.format.colours)
 
     def _fill(self, results: list[Any], pair: Pair, budget: int) -> None:
         greys = [_is_grey(view) for view in (pair.left, pair.right)]
         function = self._tile_function(pair, budget)
-        for tile in bands.progress(bands.tiles(pair.left.shape, self._footprint(), budget)):
+        for tile in tiling.progress(tiling.tiles(pair.left.shape, self._footprint(), budget)):
             views = (self.on_device(tile.read(view)) for view in (pair.left, pair.right))
             outputs = function(*views, tile.items)[tile.keep(self.scale)]
             place = tile.write(self.scale)
-            for result, origin, grey, view in zip(
-                results, pair.origins, greys, outputs, strict=True
-            ):
+            for result, kind, grey, view in zip(results, pair.kinds, greys, outputs, strict=True):
                 view = view.mean(1, keepdim=True) if grey else view
                 if isinstance(result, Tensor):
                     result[tile.items, :, *place] = view.clamp_(0, 1)
                 else:
-                    result[place] = origin.form.to_samples(view[0])
+                    result[place] = kind.format.to_samples(view[0])
             del outputs, view
 
     def _tile_function(self, pair: Pair, budget: int) -> TileFunction:
         return lambda left, right, _: self._forward(left, right)
 
-    def _footprint(self) -> bands.Footprint:
+    def _footprint(self) -> tiling.Footprint:
         """Measured for our models. For others it is a guess, and tiles shrink if it is too low."""
         if isinstance(self.model, NAFSSR):
             settings = self.model.settings
@@ -87,7 +85,7 @@ class Restorer(Runner):
         if self.precision != "fp32" and self.device.type == "cuda":
             working //= 2
         # Up to four float32 copies of a tile's two results are alive at once.
-        return bands.Footprint(working + 4 * 24 * self.scale**2, overlap, multiple, 256)
+        return tiling.Footprint(working + 4 * 24 * self.scale**2, overlap, multiple, 256)
 
     def _forward(self, left: Tensor, right: Tensor) -> Tensor:
         """`[2, B, 3, H, W]`. With `ensemble`, it is the mean over flips of the pair."""
@@ -104,7 +102,7 @@ class Restorer(Runner):
         with self.evaluating():
             if not isinstance(self.model, NAFSSR | MarsSQE):
                 return own_models.views_of(self.model, left, right, self.scale)
-            outputs = self.replayed(self.model)(left, right)
+            outputs = self.graphed(self.model)(left, right)
         # Channels last, as files and arrays are.
         return torch.stack([view.movedim(1, -1) for view in outputs]).movedim(-1, 2).float()
 
@@ -196,7 +194,7 @@ class Enhancer(Restorer):
         # Under a caller's autocast, the JPEG analysis would lose the precision that it needs.
         with torch.autocast("cpu", enabled=False), torch.autocast(self.device.type, enabled=False):
             repairs = [
-                plan_repairs(views, pair.origins, trial, self.device)
+                plan_repairs(views, pair.kinds, trial, self.device)
                 for views in zip(pair.left, pair.right, strict=True)
             ]
         for name, sides in zip(pair.names, zip(*repairs, strict=True), strict=True):

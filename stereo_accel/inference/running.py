@@ -1,4 +1,4 @@
-"""What the tasks share: weights, device and precision, limits on size, and running in memory."""
+"""The base of the three tasks: weights, device, precision, size limits and the memory budget."""
 
 import itertools
 import warnings
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stereo_accel import models
 from stereo_accel.graphs import AutomaticGraphs
-from stereo_accel.inference import bands
+from stereo_accel.inference import tiling
 from stereo_accel.inference.precision import DTYPES, Precision, choose_precision, true_float32
 from stereo_accel.inference.views import Pair, View, open_pair
 from stereo_accel.io.files import PathLike
@@ -92,7 +92,7 @@ class Runner:
         self._graphs: dict[nn.Module, AutomaticGraphs] = {}
 
     def describe(self) -> dict[str, Any]:
-        """What a report has to say about the model."""
+        """The model's entries in an evaluation report."""
         return {
             "weights": self.source,
             "architecture": type(self.model).__name__,
@@ -118,7 +118,7 @@ class Runner:
             raise ValueError(f"{found} at least {self.min_side}x{self.min_side}")
 
     def prepare(self, left: View, right: View) -> tuple[Tensor, Tensor]:
-        """The views as the model is given them."""
+        """The views as `[B, 3, H, W]` batches on the model's device."""
         pair = self.open(left, right)
         return self.on_device(pair.left), self.on_device(pair.right)
 
@@ -127,7 +127,7 @@ class Runner:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode, no gradients and the chosen precision. The model gets its modes back."""
+        """Eval mode, no gradients and the chosen precision. The modes are restored afterwards."""
         training = [module for module in self.model.modules() if module.training]
         if training:
             with suppress(NotImplementedError):  # an exported program has one mode
@@ -151,30 +151,30 @@ class Runner:
         return result.float()
 
     def within_memory(self, work: Callable[[int], Result], what: str, held: int = 0) -> Result:
-        """`work(budget)`, which is to take at most that many bytes, retried with less if need be.
+        """`work(budget)`, retried with a smaller budget of bytes if it runs out of memory.
 
-        `held` counts the bytes of pictures on the host, and `what` names the work in the error.
+        `held` counts the bytes of images on the host, and `what` names the work in the error.
         """
-        budget = bands.memory_budget(self.device, held)
+        budget = tiling.memory_budget(self.device, held)
         while True:
             try:
                 return work(budget)
             except (MemoryError, RuntimeError) as error:
-                if not bands.is_out_of_memory(error):
+                if not tiling.is_out_of_memory(error):
                     raise
-            # Only here has the traceback let go of its tensors.
+            # Outside the except block, the traceback no longer holds the failed call's tensors.
             self.release()
             budget //= 2
             if budget < _LEAST_BUDGET:
                 raise MemoryError(f"not enough memory on {self.device} for {what}")
 
-    def replayed(self, module: nn.Module) -> AutomaticGraphs:
+    def graphed(self, module: nn.Module) -> AutomaticGraphs:
         """`module`, whose calls become a CUDA graph once a size repeats."""
         if module not in self._graphs:
             self._graphs[module] = AutomaticGraphs(module)
         return self._graphs[module]
 
     def release(self) -> None:
-        """Give back the memory of any CUDA graphs."""
+        """Free the memory of any CUDA graphs."""
         for graphs in self._graphs.values():
             graphs.release()

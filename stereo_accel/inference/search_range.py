@@ -14,24 +14,25 @@ from torch import Tensor
 from stereo_accel.inference.texture import brightened, detail, greys, unit_patches
 
 _PIXELS, _WIDEST, _PATCH, _ROW_STEP = 64_000, 1024, 7, 2
+# A match needs this correlation, and this much more than the second best.
 _GOOD, _LEAD = 0.7, 0.08
 # Less contrast than this is ignored: a JPEG's faint blocks on a blank wall match anywhere.
 _FLAT = 1 / 255
-# Chance matches are scattered, and a surface's are not: half of such a window must agree.
+# False matches are scattered, so a match counts only if half of a window around it agrees.
 _WINDOW, _AGREEING = (5, 9), 22
 # Outliers: a few matches at each end, and this share if it lies that many image widths behind all
 # the others. An occluded surface can match a repeat of its own texture there.
-_STRAYS, _FAR_STRAYS, _GAP = 6, 0.015, 0.12
+_OUTLIERS, _FAR_OUTLIERS, _GAP = 6, 0.015, 0.12
 # Ranges grow in steps, so that a video's frames share a few.
 _FAR_STEP, _NEAR_STEP = 8, 32
 # The nearest and farthest surfaces are often too plain or steep to match.
 _MARGIN = 0.2
 # A peak is located correctly only with costs on both sides of it: without them, 0 reads as 2. But
 # disparities that the pair does not have cost time and accuracy, so they are added only if needed.
-GUARD = 8
+PADDING = 8
 
 
-class Extent(NamedTuple):
+class DisparitySpan(NamedTuple):
     """A pair's lowest and highest disparities in pixels, found in a copy `shrink` times smaller."""
 
     low: float
@@ -46,28 +47,28 @@ class Extent(NamedTuple):
         """Cameras that converge give negative disparities too, but not only those."""
         return self.negative_share > (0.05 if self.rise < -0.9 else 0.95)
 
-    def covering(self, levels: range) -> range:
-        """`levels`, widened where the pair reaches or passes an end."""
-        start = levels.start
+    def covering(self, wanted: range) -> range:
+        """`wanted`, widened where the pair reaches or passes an end."""
+        start = wanted.start
         # Parallel cameras see nothing beyond 0, so that end only moves on evidence.
         if self.low < start - 0.5:
             low = self.low - _MARGIN * abs(self.low) - self.shrink
             start = _FAR_STEP * math.floor(low / _FAR_STEP)
         high = self.high + _MARGIN * (self.high - min(self.low, 0)) + 2 * self.shrink
-        return range(start, max(levels.stop, _NEAR_STEP * math.ceil(high / _NEAR_STEP)))
+        return range(start, max(wanted.stop, _NEAR_STEP * math.ceil(high / _NEAR_STEP)))
 
-    def guarded(self, levels: range) -> range:
-        """`levels`, with `GUARD` more at each end that the pair comes close to."""
-        close = GUARD / 2 + _MARGIN / 2 * (self.high - self.low)
-        below, above = self.low - close < levels.start, self.high + close > levels.stop
-        return range(levels.start - GUARD * below, levels.stop + GUARD * above)
+    def padded(self, wanted: range) -> range:
+        """`wanted`, with `PADDING` more at each end that the pair comes close to."""
+        close = PADDING / 2 + _MARGIN / 2 * (self.high - self.low)
+        below, above = self.low - close < wanted.start, self.high + close > wanted.stop
+        return range(wanted.start - PADDING * below, wanted.stop + PADDING * above)
 
-    def exceeds(self, levels: range) -> bool:
-        return self.low < levels.start - self.shrink or self.high > levels.stop + self.shrink
+    def exceeds(self, wanted: range) -> bool:
+        return self.low < wanted.start - self.shrink or self.high > wanted.stop + self.shrink
 
 
 def match_rows(left: Tensor, right: Tensor) -> Tensor:
-    """A small disparity map of two `[1, 3, H, W]` views, in image widths, with NaN where unsure."""
+    """A small disparity map of two `[1, 3, H, W]` views, in image widths, NaN where ambiguous."""
     height, width = left.shape[2:]
     pair = detail(brightened(greys(left, right, min(_PIXELS, _WIDEST**2 * height / width))))
     first, second = unit_patches(pair, _PATCH, _ROW_STEP, _FLAT)
@@ -78,8 +79,8 @@ def match_rows(left: Tensor, right: Tensor) -> Tensor:
     beside = (partner[..., None] + columns[:5] - 2).clamp(0, len(columns) - 1)
     _, before, _, after, _ = scores.gather(2, beside).unbind(2)
     place = partner + (after - before) / (2 * (2 * best - before - after)).clamp(min=1e-6)
-    rival = scores.scatter_(2, beside, -1).amax(2)
-    sure = mutual & (best > _GOOD) & (best > rival + _LEAD)
+    second_best = scores.scatter_(2, beside, -1).amax(2)
+    sure = mutual & (best > _GOOD) & (best > second_best + _LEAD)
     return _confirmed((columns - place).masked_fill(~sure, torch.nan)) / pair.shape[3]
 
 
@@ -94,16 +95,22 @@ def _confirmed(shifts: Tensor) -> Tensor:
     return means.masked_fill(count < _AGREEING, torch.nan)
 
 
-def extent_of(matches: np.ndarray, width: int) -> Extent | None:
-    """What `match_rows` found in views that are `width` wide, or None if that is nothing."""
+def span_of(matches: np.ndarray, width: int, border: Tensor | None) -> DisparitySpan | None:
+    """What `match_rows` found in views that are `width` wide, or None if that is nothing.
+
+    Matches in the `[H, W]` mask of a filled-in `border` are false, and are left out.
+    """
+    if border is not None:
+        filled = F.adaptive_max_pool2d(border[None].float(), matches.shape)[0]
+        matches = np.where(filled.numpy(), np.nan, matches)
     rows, columns = np.nonzero(np.isfinite(matches))
     found = np.sort(matches[rows, columns]) * width
-    if len(found) <= 2 * _STRAYS:
+    if len(found) <= 2 * _OUTLIERS:
         return None
     shrink = width / (matches.shape[1] + _PATCH - 1)
-    gaps = np.diff(found[: int(_FAR_STRAYS * len(found)) + 1]) > _GAP * width
-    first = max([_STRAYS, *(np.flatnonzero(gaps) + 1)])
-    low, high = float(found[first]), float(found[-1 - _STRAYS])
+    gaps = np.diff(found[: int(_FAR_OUTLIERS * len(found)) + 1]) > _GAP * width
+    first = max([_OUTLIERS, *(np.flatnonzero(gaps) + 1)])
+    low, high = float(found[first]), float(found[-1 - _OUTLIERS])
     varied = high - low > 2 * shrink and np.ptp(rows) > len(matches) / 2
     rise = float(np.corrcoef(rows, matches[rows, columns])[0, 1]) if varied else 0.0
-    return Extent(low, high, shrink, float((found < -1).mean()), rise)
+    return DisparitySpan(low, high, shrink, float((found < -1).mean()), rise)

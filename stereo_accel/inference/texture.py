@@ -33,7 +33,7 @@ def brightened(images: Tensor) -> Tensor:
 
 
 def mean_around(images: Tensor, rows: int, columns: int) -> Tensor:
-    """Each pixel's mean over a window with odd sides, which the image's edges cut short."""
+    """Each pixel's mean over a window with odd sides, clipped at the image's edges."""
     for window in (rows, 1), (1, columns):
         if window != (1, 1):
             padding = window[0] // 2, window[1] // 2
@@ -42,7 +42,7 @@ def mean_around(images: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def detail(images: Tensor) -> Tensor:
-    """Without their shading, smooth surfaces do not all look alike."""
+    """A high-pass filter. Otherwise all smoothly shaded surfaces would correlate."""
     return images - mean_around(images, 5, 5)
 
 

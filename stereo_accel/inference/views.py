@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from stereo_accel.inference.survey import halves_match
+from stereo_accel.inference.pair_check import halves_match
 from stereo_accel.io import images
 from stereo_accel.io.decoding import from_pillow
 from stereo_accel.io.files import PathLike
-from stereo_accel.io.pictures import Compression, Form, Picture, forms_of
+from stereo_accel.io.pictures import Compression, Picture, SampleFormat, formats_of
 
 View = PathLike | Image.Image | np.ndarray | Tensor
 
@@ -25,24 +25,24 @@ _INTEGERS: dict[torch.dtype, np.dtype] = {
 
 
 @dataclass(frozen=True)
-class Origin:
+class InputKind:
     """How a view was given: its storage, and the type and rank of its array or tensor, if any."""
 
-    form: Form
+    format: SampleFormat
     compression: Compression | None
-    holder: type[np.ndarray] | type[Tensor] | None
+    container: type[np.ndarray] | type[Tensor] | None
     dimensions: int
 
     def empty(self, batch: int, height: int, width: int, device: torch.device) -> Any:
-        """Room for a result: `[H, W, C]` samples if the view was an array, else `[B, C, H, W]`."""
-        if self.holder is np.ndarray:
-            return np.empty((height, width, self.form.channels), self.form.dtype)
-        channels = self.form.channels if self.holder else 3
+        """An empty result: `[H, W, C]` samples if the view was an array, else `[B, C, H, W]`."""
+        if self.container is np.ndarray:
+            return np.empty((height, width, self.format.channels), self.format.dtype)
+        channels = self.format.channels if self.container else 3
         return torch.empty(batch, channels, height, width, dtype=torch.float32, device=device)
 
     def like(self, result: Any) -> Any:
         """A result that was made by `empty`, with as many dimensions as the view had."""
-        if self.holder is np.ndarray:
+        if self.container is np.ndarray:
             return result if self.dimensions == 3 else result[..., 0]
         return result[(0,) * (4 - self.dimensions)]
 
@@ -54,14 +54,14 @@ class Pair:
     left: Tensor
     right: Tensor
     names: tuple[str, str]
-    origins: tuple[Origin, Origin]
+    kinds: tuple[InputKind, InputKind]
 
     def like(self, maps: Tensor) -> Any:
         """`[B, H, W]` maps as an array or a tensor, batched or not, as the left view was."""
-        origin = self.origins[0]
-        if origin.holder is np.ndarray:
+        kind = self.kinds[0]
+        if kind.container is np.ndarray:
             return maps[0].cpu().numpy()
-        return (maps if origin.dimensions == 4 else maps[0]).to(self.left.device)
+        return (maps if kind.dimensions == 4 else maps[0]).to(self.left.device)
 
     @property
     def host_bytes(self) -> int:
@@ -83,16 +83,17 @@ def open_pair(
         names, given = (name_of(left, "left"), name_of(right, "right")), (left, right)
         stored = [_load(view, name, check) for view, name in zip(given, names, strict=True)]
     pictures = [each if isinstance(each, Picture) else _extremes(each) for each in stored]
-    views, origins = [], []
-    for view, each, form in zip(given, stored, forms_of(pictures, names, bits, peak), strict=True):
+    views, kinds = [], []
+    formats = formats_of(pictures, names, bits, peak)
+    for view, each, form in zip(given, stored, formats, strict=True):
         if isinstance(each, Picture):
             views.append(form.to_floats(each.samples)[None])
         else:
             floats = each.detach().float()
             views.append((floats if form.white == 1 else floats / form.white).expand(-1, 3, -1, -1))
-        holder = next((kind for kind in (np.ndarray, Tensor) if isinstance(view, kind)), None)
+        container = next((kind for kind in (np.ndarray, Tensor) if isinstance(view, kind)), None)
         compression = each.compression if isinstance(each, Picture) else None
-        origins.append(Origin(form, compression, holder, getattr(view, "ndim", 3)))
+        kinds.append(InputKind(form, compression, container, getattr(view, "ndim", 3)))
     images.check_same_size(names, size_of(views[0]), size_of(views[1]))
     halved = right is None and (isinstance(stored[0], Tensor) or stored[0].is_half)
     if halved and not halves_match(views[0][:1], views[1][:1]):
@@ -100,7 +101,7 @@ def open_pair(
             f"{name_of(left, 'the image')} does not hold two views of one scene, as its halves do "
             "not match: give the left and right views separately"
         )
-    return Pair(views[0], views[1].to(views[0].device), names, (origins[0], origins[1]))
+    return Pair(views[0], views[1].to(views[0].device), names, (kinds[0], kinds[1]))
 
 
 def name_of(view: object, otherwise: str) -> str:

@@ -1,5 +1,6 @@
 """The geometry of a rectified stereo camera, and the files that it comes in."""
 
+import itertools
 import json
 import math
 import re
@@ -16,7 +17,9 @@ MAX_BYTES = 1 << 20
 # The keys of the left and right cameras' projection matrices.
 _KITTI_COLOUR = [("P_rect_02", "P_rect_03"), ("P2", "P3")]
 _KITTI_GREY = [("P_rect_00", "P_rect_01"), ("P0", "P1")]
-_OPENCV = [("P1", "P2"), ("left.P", "right.P"), ("P_left", "P_right"), ("PL", "PR")]
+_NUMBERS = r"[-+.,;\deE\s\[\]]+"
+# A key and the rest of its line, with any lines of numbers that follow.
+_ENTRY = re.compile(rf"^[ \t]*\[?([a-zA-Z]\w*)[ \t]*[=:\]]?(.*(?:\n{_NUMBERS}$)?)", re.MULTILINE)
 # Keys that show a file to describe cameras whose images are not rectified.
 _UNRECTIFIED = {
     "a ZED camera's factory calibration": "leftcam",
@@ -113,7 +116,8 @@ class _Entries:
             raise ValueError(f"it is over {MAX_BYTES:,} bytes, too large for a calibration file")
         text = content.decode(json.detect_encoding(content), errors="replace")
         if "\0" in text or not text.strip():
-            raise ValueError("it is not text" if text.strip() else "it is empty")
+            problem = "not text: give focal and baseline instead" if text.strip() else "empty"
+            raise ValueError(f"it is {problem}")
         self.path = path
         self.values: dict[str, list[tuple[str, str]]] = {}
         if text.lstrip().startswith("<"):
@@ -124,12 +128,12 @@ class _Entries:
             text = re.sub("%YAML.*", "", text.expandtabs())
             self._add_tree("", next(yaml.load_all(text, yaml.BaseLoader), ""), depth=2)
         else:
-            lines = [line.partition("#")[0] for line in text.splitlines()]
-            if re.fullmatch(r"[-+.,;\deE\s\[\]]+", bare := " ".join(lines)):
-                self._add("camera matrix and baseline", bare)
-            for number, line in enumerate(lines, 1):
-                if entry := re.fullmatch(r"\s*\[?([a-zA-Z]\w*)\s*[=:\s\]](.*)", line):
-                    self._add(entry[1], entry[2], f" on line {number}")
+            text = "\n".join(line.partition("#")[0] for line in text.splitlines())
+            if re.fullmatch(_NUMBERS, text):
+                self._add("camera matrix and baseline", text)
+            for entry in itertools.islice(_ENTRY.finditer(text), 10_000):
+                line = text.count("\n", 0, entry.start()) + 1
+                self._add(entry[1], entry[2], f" on line {line}")
 
     def _add(self, key: str, text: str, place: str = "") -> None:
         self.values.setdefault(_simplified(key), []).append((place, text.strip()))
@@ -152,11 +156,7 @@ class _Entries:
             raise ValueError(f"it has no {key}")
         found: list[float] = []
         for place, text in self.values[_simplified(key)]:
-            try:
-                values = [float(word) for word in re.findall(r"[^\s,;\[\]]+", text)]
-            except ValueError:
-                values = []
-            if len(values) != count or not all(map(math.isfinite, values)):
+            if len(values := _parse_numbers(text)) != count:
                 wanted = "a number" if count == 1 else f"{count} numbers"
                 raise ValueError(
                     f"{key}{place} must be {wanted}, with a point for decimals, got {text[:60]!r}"
@@ -166,16 +166,31 @@ class _Entries:
             found = values
         return found
 
+    def projections(self) -> list[list[float]]:
+        """The different 3x4 matrices that have a rectified camera's form, whatever their keys."""
+        found = {(*_parse_numbers(text),) for each in self.values.values() for _, text in each}
+        form = [0, 0, 0, 0, 1]
+        return [[*p] for p in found if len(p) == 12 and p[0] > 1 and [p[1], p[4], *p[8:11]] == form]
+
     def size(self, key: str = "image_size") -> tuple[int, int] | None:
         """The images' width and height, if the file states them."""
         if key in self:
             width, height = self.numbers(key, 2)
             return int(width), int(height)
-        for prefix in "", "image_", "left.":
+        for prefix in "", "image_", "left.", "left.image_":
             if f"{prefix}width" in self or f"{prefix}height" in self:
                 [width], [height] = (self.numbers(prefix + side, 1) for side in ("width", "height"))
                 return int(width), int(height)
         return None
+
+
+def _parse_numbers(text: str) -> list[float]:
+    """Empty unless `text` holds only finite numbers."""
+    try:
+        values = [float(word) for word in re.findall(r"[^\s,;\[\]]+", text)]
+    except ValueError:
+        return []
+    return values if all(map(math.isfinite, values)) else []
 
 
 def _simplified(key: str) -> str:
@@ -190,17 +205,18 @@ def _interpret(entries: _Entries, grey: bool) -> Calibration:
         return Calibration(focal, baseline, 0.0, (x, y), None, focal_y, "m")
     if "cam0" in entries:
         return _middlebury(entries)
-    if key := next((key for key in ("projection_matrix", "P") if key in entries), ""):
-        return _ros(entries, key)
-    # A ZED's file has a p1 and a p2 too, but they are distortion coefficients.
-    if "fx" not in entries:
-        kitti = any(key in entries for key in ("P0", "P3", "P_rect_00", "P_rect_02", "P_rect_03"))
-        rigs = _KITTI_GREY + _KITTI_COLOUR if grey else _KITTI_COLOUR + _KITTI_GREY
-        for left, right in rigs if kitti else _OPENCV:
+    if any(key in entries for key in ("P0", "P3", "P_rect_00", "P_rect_02", "P_rect_03")):
+        for left, right in _KITTI_GREY + _KITTI_COLOUR if grey else _KITTI_COLOUR + _KITTI_GREY:
             if left in entries or right in entries:
-                size = entries.size("S" + left[1:] if kitti else "image_size")
-                matrices = entries.numbers(left, 12), entries.numbers(right, 12)
-                return _from_projections(*matrices, size, "m" if kitti else "")
+                matrices = [entries.numbers(left, 12), entries.numbers(right, 12)]
+                return _from_projections(matrices, entries.size("S" + left[1:]), "m")
+    if len(matrices := entries.projections()) == 2:
+        return _from_projections(matrices, entries.size(), "")
+    if key := next((key for key in ("projection_matrix", "projection", "P") if key in entries), ""):
+        return _ros(entries, key)
+    if "P1" in entries and "fx" not in entries:  # a ZED's p1 is a distortion coefficient
+        matrices = [entries.numbers("P1", 12), entries.numbers("P2", 12)]
+        return _from_projections(matrices, entries.size(), "")
     if "Q" in entries and (q := entries.numbers("Q", 16))[14]:
         return Calibration(q[11], 1 / q[14], q[15] / q[14], (-q[3], -q[7]), entries.size(), q[11])
     for kind, pattern in _UNRECTIFIED.items():
@@ -236,16 +252,16 @@ def _ros(entries: _Entries, key: str) -> Calibration:
         other = [*own[:3], 0, *own[4:]]  # ROS gives both rectified cameras one principal point
     else:
         raise ValueError("it is one camera's, with no baseline: give the right camera's file")
-    left, right = (other, own) if own[3] else (own, other)
-    return _from_projections(left, right, entries.size(), "m")
+    return _from_projections([own, other], entries.size(), "m")
 
 
 def _from_projections(
-    left: list[float], right: list[float], size: tuple[int, int] | None, unit: str
+    matrices: list[list[float]], size: tuple[int, int] | None, unit: str
 ) -> Calibration:
     """The first row of a rectified camera's projection matrix is `f, 0, cx, -f * position`."""
-    if left[0] <= 0 or left[3] <= right[3]:
-        raise ValueError("its second camera must be to the right of its first")
+    right, left = sorted(matrices, key=lambda matrix: matrix[3])
+    if left[0] <= 0 or left[3] - right[3] <= abs(left[7] - right[7]):
+        raise ValueError("its two cameras are not side by side")
     if not math.isclose(left[0], right[0], rel_tol=1e-3):
         raise ValueError("its cameras have different focal lengths, so they are not rectified")
     baseline, offset = (left[3] - right[3]) / left[0], right[2] - left[2]

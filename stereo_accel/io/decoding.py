@@ -1,4 +1,4 @@
-"""Opens an image file with the decoder that reads it rightly, and names the file in any error."""
+"""Opens an image file with the right decoder, and names the file in any error."""
 
 import struct
 import warnings
@@ -33,7 +33,7 @@ _DAMAGE = (OSError, ValueError, LookupError, SyntaxError, EOFError, RuntimeError
 def frames(path: PathLike) -> Iterator[list[Frame]]:
     """The full-size pictures in a file. Only its header is read until one is loaded."""
     with Path(path).open("rb") as file:
-        with _explaining(path):
+        with _naming_errors(path):
             start = file.read(16)
             file.seek(0)
             if start.startswith(tiff.SIGNATURES):
@@ -46,7 +46,7 @@ def frames(path: PathLike) -> Iterator[list[Frame]]:
                 raise UnsupportedError(_OVER_THE_LIMIT)
             if not found[0].height * found[0].width:
                 raise ValueError("it has no pixels")
-        yield [frame._replace(load=_explaining(path)(frame.load)) for frame in found]
+        yield [frame._replace(load=_naming_errors(path)(frame.load)) for frame in found]
 
 
 def only_frame(path: PathLike, found: list[Frame]) -> Frame:
@@ -58,7 +58,7 @@ def only_frame(path: PathLike, found: list[Frame]) -> Frame:
 
 
 @contextmanager
-def _explaining(path: PathLike) -> Iterator[None]:
+def _naming_errors(path: PathLike) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
@@ -81,7 +81,7 @@ def _pillow_frames(file: BinaryIO, start: bytes) -> list[Frame]:
         raise UnsupportedError(f"a {image.format} file, which is not supported: save it as TIFF")
     chunks = png.header_chunks(file) if image.format == "PNG" else {}
     deep = _has_deep_samples(image, file, chunks)
-    dtype = np.dtype(np.uint16) if deep else pillow_dtype(image)
+    dtype = np.dtype(np.uint16) if deep else _pillow_dtype(image)
 
     def load(index: int, orientation: int | None = None) -> Picture:
         if image.format == "MPO":
@@ -122,7 +122,7 @@ def _why_unidentified(file: BinaryIO, start: bytes) -> ValueError:
 
 
 def _has_deep_samples(image: Any, file: BinaryIO, chunks: dict[bytes, bytes]) -> bool:
-    """Whether the file has over 8 bits a sample, in a format whose colour Pillow would cut."""
+    """Whether the file has over 8 bits a sample, in a format that Pillow would reduce to 8."""
     if image.format == "PNG":
         return chunks[b"IHDR"][8] == 16
     return (_coded_bits(image, file) or 8) > 8
@@ -158,7 +158,7 @@ def _orientation(image: Any, deep: bool) -> int:
     return exif.get(Tag.Orientation, 1)
 
 
-def pillow_dtype(image: Image.Image) -> np.dtype:
+def _pillow_dtype(image: Image.Image) -> np.dtype:
     dtype = np.dtype(ImageMode.getmode(image.mode).typestr).newbyteorder("=")
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
@@ -184,7 +184,7 @@ def _without_alpha(samples: np.ndarray) -> np.ndarray:
 
 
 def _compression(image: Any) -> Compression | None:
-    """What the header of a grey or YCbCr JPEG says was done to it."""
+    """The compression settings in the header of a grey or YCbCr JPEG."""
     if image.format not in ("JPEG", "MPO") or image.mode == "CMYK":
         return None
     names, across, down, tables = zip(*image.layer, strict=True)

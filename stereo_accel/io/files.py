@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, and lists files in messages."""
+"""Writes files atomically, and lists files in messages."""
 
 import os
 import secrets

@@ -25,7 +25,7 @@ Pairs = list[tuple[Path, Path]]
 def list_images(folder: PathLike) -> list[Path]:
     """Find the pictures directly in a folder, by their suffix or else by their content.
 
-    A warning names whatever is passed over and could be a picture or hold some: files in other
+    A warning names whatever is skipped and could be or hold an image: files in other
     formats, hidden pictures and subfolders.
 
     Args:
@@ -39,21 +39,21 @@ def list_images(folder: PathLike) -> list[Path]:
         >>> [path.name for path in sa.io.list_images("shots")]
         ['a.png']
     """
-    images, passed_over = [], []
+    images, skipped = [], []
     for path in sorted(Path(folder).iterdir()):
         suffix = path.suffix.lower()
         if path.name.startswith("."):
             if not path.name.startswith(("._", ".partial-")) and _is_picture(path):
-                passed_over.append(f"{path.name} (hidden)")
+                skipped.append(f"{path.name} (hidden)")
         elif path.is_dir():
             if any(inner.suffix.lower() in IMAGE_SUFFIXES for inner in path.rglob("*")):
-                passed_over.append(f"{path.name} (a folder)")
+                skipped.append(f"{path.name} (a folder)")
         elif suffix in IMAGE_SUFFIXES or (suffix not in _SIDECARS and _is_picture(path)):
             images.append(path)
         elif suffix not in _SIDECARS:
-            passed_over.append(f"{path.name} (not in a supported format)")
-    if passed_over:
-        warnings.warn(f"in {folder}, passing over {abridged(passed_over, 10)}", stacklevel=2)
+            skipped.append(f"{path.name} (not in a supported format)")
+    if skipped:
+        warnings.warn(f"in {folder}, skipping {abridged(skipped, 10)}", stacklevel=2)
     return images
 
 
@@ -100,10 +100,10 @@ def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
     # One folder may hold the names of several cameras.
     attempts.append(sorted(set(attempts[-2] + attempts[-1])))
     for pairs in attempts:
-        if not _fault(pairs, lefts + rights):
+        if not _pairing_problem(pairs, lefts + rights):
             return pairs
-    fault = _fault(attempts[-1], lefts + rights)
-    raise ValueError(f"{left_dir} and {right_dir} do not pair up: {fault}")
+    problem = _pairing_problem(attempts[-1], lefts + rights)
+    raise ValueError(f"{left_dir} and {right_dir} do not pair up: {problem}")
 
 
 def pair_within(folder: PathLike) -> Sequence[tuple[Path, Path | None]]:
@@ -112,8 +112,8 @@ def pair_within(folder: PathLike) -> Sequence[tuple[Path, Path | None]]:
     pairs = _link(images, images, _names_of_other_eye, lambda path: [path.stem.lower()])
     if not pairs:
         return [(path, None) for path in images]
-    if fault := _fault(pairs, images):
-        raise ValueError(f"the left and right views in {folder} do not pair up: {fault}")
+    if problem := _pairing_problem(pairs, images):
+        raise ValueError(f"the left and right views in {folder} do not pair up: {problem}")
     return pairs
 
 
@@ -144,7 +144,7 @@ def _link(
     return [(a, b) for a in lefts for name in left_names(a) for b in named.get(name, ())]
 
 
-def _fault(pairs: Pairs, images: list[Path]) -> str | None:
+def _pairing_problem(pairs: Pairs, images: list[Path]) -> str | None:
     """Why `pairs` does not use each image exactly once."""
     uses = Counter(path for pair in pairs for path in pair)
     if alone := [path for path in images if not uses[path]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from stereo_accel.io import png, tiff
 from stereo_accel.io.decoding import frames, only_frame
 from stereo_accel.io.files import PathLike, atomic_write
-from stereo_accel.io.pictures import Colours, Form, Picture, choose_white, forms_of
+from stereo_accel.io.pictures import Colours, Picture, SampleFormat, choose_white, formats_of
 
 # Is given a view's name, height and width before it is decoded, and may refuse it.
 SizeCheck = Callable[[str, int, int], None]
@@ -77,7 +77,7 @@ def check_same_size(names: Sequence[str], first: str, second: str) -> None:
 
 
 def _to_floats(pictures: Sequence[Picture], names: Sequence[str], bits: int | None) -> list[Tensor]:
-    forms = zip(forms_of(pictures, names, bits), pictures, strict=True)
+    forms = zip(formats_of(pictures, names, bits), pictures, strict=True)
     return [form.to_floats(picture.samples).clamp(0, 1) for form, picture in forms]
 
 
@@ -140,7 +140,7 @@ def peak_sample(paths: Iterable[PathLike]) -> int:
 
 def to_uint8(image: Tensor) -> np.ndarray:
     """`[3, H, W]` floats in [0, 1] as the `[H, W, 3]` bytes that a file would hold."""
-    return Form().to_samples(image)
+    return SampleFormat().to_samples(image)
 
 
 def write_image(path: PathLike, image: Tensor | np.ndarray, bits: int | None = None) -> None:
@@ -186,7 +186,7 @@ def _as_samples(path: PathLike, image: Tensor | np.ndarray, bits: int | None) ->
     if not np.isfinite([bound.item() for bound in planes.aminmax()]).all():
         raise ValueError(f"{path} was not written: the image holds NaN or infinite values")
     dtype = np.dtype(np.uint8 if bits is None or bits <= 8 else np.uint16)
-    return Form(len(planes), dtype, choose_white(dtype, 0, bits)).to_samples(planes)
+    return SampleFormat(len(planes), dtype, choose_white(dtype, 0, bits)).to_samples(planes)
 
 
 def as_tensor(values: Tensor | np.ndarray) -> Tensor:

@@ -1,4 +1,4 @@
-"""A picture's samples as they were stored, and the way from them to floats in [0, 1] and back."""
+"""An image's samples as they were stored, and their conversion to and from floats in [0, 1]."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 # Resizing overshoots [0, 1] a little. Values in [0, 255] or [-1, 1] miss it by far more.
 OVERSHOOT = 0.5
-# A file's floats may be radiances, whose highlights must not be clipped unseen.
+# A file's floats may be radiances, whose highlights must not be clipped silently.
 _OVERSHOOT_IN_FILES = 0.02
 # For each EXIF orientation: whether to swap the axes, and then which of them to reverse.
 _TURNS: dict[int, tuple[bool, tuple[int, ...]]] = {
@@ -26,7 +26,7 @@ _TURNS: dict[int, tuple[bool, tuple[int, ...]]] = {
 
 
 class UnsupportedError(ValueError):
-    """A sound file of a kind that is not read. The message completes "FILE is ..."."""
+    """A valid file of a kind that is not read. The message completes "FILE is ..."."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Compression:
 
 @dataclass(frozen=True)
 class Colours:
-    """What a file says that its numbers look like: an ICC profile, and PNG's own colour chunks."""
+    """A file's colour space: an ICC profile, and PNG's own colour chunks."""
 
     profile: bytes | None = None
     chunks: dict[bytes, bytes] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Colours:
 
 @dataclass(frozen=True)
 class Picture:
-    """`samples` are `[H, W, 1 or 3]`. `white` is the sample for full light, if a file says."""
+    """`samples` are `[H, W, 1 or 3]`. `white` is the full-scale value, if the file states it."""
 
     samples: np.ndarray
     white: int | None = None
@@ -96,7 +96,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class SampleFormat:
     """How a picture was stored, so that a result can be stored alike."""
 
     channels: int = 3
@@ -121,9 +121,9 @@ class Form:
         return image.cpu().numpy().astype(self.dtype, order="C", copy=False)
 
 
-def forms_of(
+def formats_of(
     pictures: Sequence[Picture], names: Sequence[str], bits: int | None, peak: int = 0
-) -> list[Form]:
+) -> list[SampleFormat]:
     """How each picture is stored.
 
     Pictures that declare no bit depth share the smallest one that holds their values and `peak`.
@@ -135,12 +135,12 @@ def forms_of(
         highs = (top for other, (_, top) in zip(dtypes, ranges, strict=True) if other == dtype)
         white = choose_white(dtype, max(peak, *highs), bits, picture.white)
         _check_range(name, picture, low, high, white)
-        forms.append(Form(picture.samples.shape[2], dtype, white, picture.colours))
+        forms.append(SampleFormat(picture.samples.shape[2], dtype, white, picture.colours))
     return forms
 
 
 def choose_white(dtype: np.dtype, peak: float, bits: int | None, stated: int | None = None) -> int:
-    """The sample for full light: by `bits`, as `stated`, or by the depth that holds `peak`."""
+    """The full-scale value: by `bits`, as `stated`, or by the depth that holds `peak`."""
     if bits is not None and not 1 <= operator.index(bits) <= 32:
         raise ValueError(f"bits must be from 1 to 32, got {bits}")
     if dtype.kind == "f":

@@ -126,6 +126,21 @@ def test_ros_files_are_read_alone_or_with_their_partner(here, written):
         assert read_calibration(name) == replace(expected, offset=8, centre=(52, 30))
 
 
+def test_two_projection_matrices_are_found_under_any_keys(written):
+    def rows(position):
+        return "\n".join(" ".join(map(str, row)) for row in projection(position))
+
+    ost = "".join(
+        f"# oST version 5.0\n\n[image]\n\nwidth\n128\n\nheight\n64\n\n[stereo/{side}]\n\n"
+        f"camera matrix\n190 0 61\n0 190 31\n0 0 1\n\nprojection\n{rows(position)}\n"
+        for side, position in (("left", 0), ("right", 0.5))
+    )
+    expected = Calibration(200, 0.5, 0, (60, 30), None, 210)
+    assert read_calibration(written(ost)) == replace(expected, size=(128, 64))
+    printed = f"projR =\n{projection(0.5)}\npose =\n{np.eye(3, 4)}\nprojL =\n{projection(0)}\n"
+    assert read_calibration(written(printed)) == expected
+
+
 @pytest.mark.parametrize(
     "text", ["200 0 60 0 210 30 0 0 1 \n0.5\n", "2e2,0,60\r\n0,210,30\r\n0,0,1\r\n.5"]
 )
@@ -147,6 +162,7 @@ def test_a_camera_matrix_and_a_baseline(written, text):
         ("200 0 0 0 210 0 60 30 1 0.5", "must be fx 0 cx"),
         ("%YAML:1.0\nP1: [1, 2", "flow sequence"),
         ("<opencv_storage><P1>", "no element found"),
+        (f"P1: {projection(0)}\nP2: {projection(0) - 99 * np.eye(3, 4, 2)[[2, 1, 2]]}", "side by"),
         (ros(0), "one camera's, with no baseline"),
         (ZED, "a ZED camera's .* not rectified.* focal and baseline"),
         (KALIBR, "a Kalibr calibration.* not rectified"),

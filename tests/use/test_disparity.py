@@ -14,7 +14,7 @@ from stereo_accel.inference import (
     MosaicWarning,
     RangeWarning,
     SwapWarning,
-    bands,
+    tiling,
 )
 from stereo_accel.inference.confidence import Confidence
 from stereo_accel.inference.preprocessing import is_mosaic, without_borders
@@ -52,7 +52,7 @@ def error(found, truth):
 
 
 @pytest.mark.parametrize("disparity", [0, 1])
-def test_a_far_scene_reads_rightly(scene, bundled, disparity):
+def test_a_far_scene_is_read_correctly(scene, bundled, disparity):
     with warnings.catch_warnings(action="error"):
         found = sa.disparity(*shifted(scene, disparity), weights=bundled)
     assert abs(found.median() - disparity) < 0.25
@@ -130,15 +130,24 @@ def test_repeating_texture_is_not_trusted_unless_the_range_holds_one_period(peri
         assert trusted_pixels(left, right, disparity, 32).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("curved", [False, True])
-def test_black_borders_are_not_trusted_and_do_no_harm_inside(scene, bundled, curved):
+@pytest.mark.parametrize(("curved", "noise"), [(False, 0.008), (True, 0)])
+def test_black_borders_are_not_trusted_and_do_no_harm_inside(scene, bundled, curved, noise):
     left, right = shifted(scene, 12)
     y, x = torch.meshgrid(torch.linspace(-1, 1, 64), torch.linspace(-1, 1, 128), indexing="ij")
     border = (y.abs() > 0.8 + 0.15 * curved * x**2) | (x.abs() > 0.85)
-    found, mask = sa.disparity(left * ~border, right * ~border, weights=bundled, return_mask=True)
+    views = (torch.where(border, noise * torch.randn_like(v), v).clamp(0) for v in (left, right))
+    found, _, mask, searched = Matcher(bundled).estimate(*views)
+    assert searched.start == 0
     inside = ~border & ~border.roll(12, 1)
     assert not mask[border].any() and mask[inside].float().mean() > 0.7
     assert error(found[inside], 12) < 0.25
+
+
+def test_a_black_object_at_the_edge_is_not_a_border():
+    view = texture(64, 128)[None].clone()
+    view[..., :20, 40:80] = 0
+    filled, border = without_borders(view)
+    assert torch.equal(filled, view) and not border.any()
 
 
 def test_an_object_on_a_black_ground_keeps_its_outline(scene):
@@ -305,7 +314,7 @@ def test_tiles_give_the_whole_pairs_result(scene, bundled, monkeypatch, rows, co
     pair, levels = (left[..., 30 : 30 + columns], right[..., :columns]), range(-32, 32)
     whole, calls, costs = Matcher(bundled).match(*pair, levels), [], bundled.costs
     monkeypatch.setattr(bundled, "costs", lambda *given: calls.append(given) or costs(*given))
-    monkeypatch.setattr(bands, "memory_budget", lambda *_: 1 << 20)
+    monkeypatch.setattr(tiling, "memory_budget", lambda *_: 1 << 20)
     assert error(Matcher(bundled).match(*pair, levels), whole) < 0.02 and len(calls) > 1
 
 

@@ -198,7 +198,7 @@ def test_maps_that_other_programs_wrote(here):
         assert io.read_disparity(name).nan_to_num(9).tolist() == [[1.5, 9], [-2, 0]]
     np.save("code.npy", np.array([{}]))
     np.save("whole.npy", np.ones((2, 2), np.uint16))
-    for name, cause in ("code.npy", "not a whole .npy file of numbers"), ("whole.npy", "unit"):
+    for name, cause in ("code.npy", "not a complete .npy file"), ("whole.npy", "unit"):
         with pytest.raises(ValueError, match=cause):
             io.read_disparity(name)
 

@@ -230,7 +230,7 @@ def test_no_picture_is_passed_over_in_silence(tmp_path):
         Image.fromarray(PIXELS).save(tmp_path / name, "TGA" if name == "b.tga" else "PNG")
     for name in ("d.heic", "a.lbl", ".DS_Store"):
         (tmp_path / name).write_bytes(b"unknown")
-    with pytest.warns(UserWarning, match=r"over \.hidden\.png [^,]*, d\.heic [^,]*, day2 [^,]*$"):
+    with pytest.warns(UserWarning, match=r"ing \.hidden\.png [^,]*, d\.heic [^,]*, day2 [^,]*$"):
         assert [path.name for path in io.list_images(tmp_path)] == ["a.png", "b.tga", "no-suffix"]
 
 

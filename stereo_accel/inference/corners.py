@@ -1,7 +1,6 @@
 """Finds a few hundred of the left view's corners anywhere in the right view.
 
-Every shape here follows from the views' size, and nothing waits for a value, so a GPU can replay
-the whole search as one graph.
+Shapes depend only on the views' size and nothing synchronises, so it can run as a CUDA graph.
 """
 
 import math
@@ -14,21 +13,21 @@ from torch import Tensor
 
 from stereo_accel.inference.texture import FLAT, detail, greys, mean_around, shrunk, unit_patches
 
-# Corners are sought in a small copy, one to a cell, and followed into copies up to the large one.
+# One corner in each cell of a small copy is matched, and then refined up an image pyramid.
 _SMALL, _LARGE, _GROWTH = 36_000, 2_000_000, 9
-_CELL, _PATCH, _FOLLOWED_PATCH = 10, 9, 11
+_CELL, _PATCH, _REFINED_PATCH = 10, 9, 11
 
 
-class Landmarks(NamedTuple):
-    """Arrays with an entry for each corner. Places are in pixels from the views' centre.
+class CornerMatches(NamedTuple):
+    """Arrays with an entry for each corner. Positions are in pixels from the views' centre.
 
     Attributes:
         x, y: Where it is in the left view.
         right_x, right_y: Where its best match is.
-        contrast: The smaller of its slopes in two directions, as a share of white.
+        contrast: Its gradient in the weakest direction, where white is 1.
         score: The best match's correlation.
-        rival: The best correlation on any other row.
-        level: The best correlation on the corner's own row.
+        other_rows: The best correlation on any other row.
+        own_row: The best correlation on the corner's own row.
     """
 
     x: np.ndarray
@@ -37,8 +36,8 @@ class Landmarks(NamedTuple):
     right_y: np.ndarray
     contrast: np.ndarray
     score: np.ndarray
-    rival: np.ndarray
-    level: np.ndarray
+    other_rows: np.ndarray
+    own_row: np.ndarray
 
     def only(self, chosen: np.ndarray) -> Self:
         return type(self)(*(values[chosen] for values in self))
@@ -47,8 +46,8 @@ class Landmarks(NamedTuple):
         return self._replace(x=self.y, y=self.x, right_x=self.right_y, right_y=self.right_x)
 
 
-def find_landmarks(left: Tensor, right: Tensor) -> Tensor:
-    """The fields of `Landmarks`, `[8, N]`, for two `[1, 3, H, W]` views."""
+def match_corners(left: Tensor, right: Tensor) -> Tensor:
+    """The fields of `CornerMatches`, `[8, N]`, for two `[1, 3, H, W]` views."""
     copies = [greys(left, right, _LARGE)]
     ratio = copies[0][0].numel() / _SMALL
     steps = math.ceil(math.log(ratio, _GROWTH)) if ratio > 1 else 0
@@ -58,7 +57,7 @@ def find_landmarks(left: Tensor, right: Tensor) -> Tensor:
 
     contrast, corners = _corners(small[:1])
     matches, *scores = _search(detail(small), corners)
-    # From here on, places run from -1 to 1 across a copy of any size.
+    # From here on, coordinates run from -1 to 1 across a copy of any size.
     here, there = (
         torch.stack([(2 * x + _PATCH) / small.shape[3], (2 * y + _PATCH) / small.shape[2]], 1)
         .sub_(1)
@@ -66,7 +65,7 @@ def find_landmarks(left: Tensor, right: Tensor) -> Tensor:
         for y, x in (corners, matches)
     )
     for copy in reversed(copies):
-        there = _followed(copy, here, there)
+        there = _refined(copy, here, there)
     places = torch.cat([here, there], 1).T
     half_height, half_width = (side / 2 for side in left.shape[2:])
     places[0::2] *= half_width
@@ -74,13 +73,13 @@ def find_landmarks(left: Tensor, right: Tensor) -> Tensor:
     return torch.cat([places, torch.stack([contrast, *scores])])
 
 
-def half_a_searched_row(height: int, width: int) -> int:
-    """In whole rows of views of that size."""
+def half_a_coarse_row(height: int, width: int) -> int:
+    """Half a row of the small copy, in whole rows of views of this size."""
     return round(math.sqrt(height * width / _SMALL) / 2 - 0.1)
 
 
 def _corners(grey: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Each cell's best corner (Shi and Tomasi): its contrast, and its patch's top and left."""
+    """Each cell's best corner (Shi-Tomasi): its contrast, and its patch's top and left."""
     smooth = mean_around(grey, 3, 3)
     across, down = (slope[0] for slope in torch.gradient(smooth, dim=(3, 2)))
     moments = torch.stack([across * across, down * down, across * down])
@@ -96,20 +95,20 @@ def _corners(grey: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
 def _search(
     pair: Tensor, corners: tuple[Tensor, Tensor]
 ) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, Tensor]:
-    """The best patch of the right view for each corner, and `Landmarks`' three correlations."""
+    """The best patch of the right view for each corner, and `CornerMatches`' three correlations."""
     own, offered = unit_patches(pair, _PATCH)
     scores = F.linear(own[corners], offered.flatten(0, 1)).unflatten(1, offered.shape[:2])
     by_row = scores.amax(2)
     score, row = by_row.max(1)
     column = scores[torch.arange(len(row), device=row.device), row].argmax(1)
     rows = torch.arange(by_row.shape[1], device=row.device)
-    rival = by_row.masked_fill((rows - row[:, None]).abs() <= 2, -1).amax(1)
-    return (row, column), score, rival, by_row.gather(1, corners[0][:, None])[:, 0]
+    other_rows = by_row.masked_fill((rows - row[:, None]).abs() <= 2, -1).amax(1)
+    return (row, column), score, other_rows, by_row.gather(1, corners[0][:, None])[:, 0]
 
 
-def _followed(pair: Tensor, here: Tensor, there: Tensor) -> Tensor:
-    """`there`, `[N, 2]`, moved to fit `here`'s patch to a part of a pixel (Lucas and Kanade)."""
-    side = _FOLLOWED_PATCH + 2
+def _refined(pair: Tensor, here: Tensor, there: Tensor) -> Tensor:
+    """`there`, `[N, 2]`, moved to fit `here`'s patch with subpixel accuracy (Lucas-Kanade)."""
+    side = _REFINED_PATCH + 2
     steps = torch.arange(side, device=pair.device) - side // 2
     pixel = torch.cat([steps.new_full((1,), 2 / n, dtype=pair.dtype) for n in pair.shape[:1:-1]])
     window = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1).flatten(0, 1) * pixel

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stereo_accel.inference.pair_check import CoarseSearch, check_pair, halves_match
 from stereo_accel.inference.preprocessing import stretched
-from stereo_accel.inference.survey import CoarseSearch, halves_match, survey
 
 CROP = ..., slice(180, 308), slice(200, 584)
 
 
-def surveyed(left, right, align=True):
-    return survey(left[None], right[None], ("a.png", "b.png"), CoarseSearch(), align)
+def checked(left, right, align=True):
+    return check_pair(left[None], right[None], ("a.png", "b.png"), CoarseSearch(), align)
 
 
 def with_rows_moved(view, offset, tilt, stretch):
@@ -25,17 +25,17 @@ def with_rows_moved(view, offset, tilt, stretch):
 
 
 def test_a_rectified_pair_is_untouched(scene):
-    found = surveyed(scene.left, scene.right)
+    found = checked(scene.left, scene.right)
     assert found.offsets is None and found.right.data_ptr() == scene.right.data_ptr()
-    assert found.extent.covering(range(96)) == range(96) and not found.extent.looks_swapped
-    assert 7 < found.extent.low < 12 and 56 < found.extent.high < 64
+    assert found.span.covering(range(96)) == range(96) and not found.span.looks_swapped
+    assert 7 < found.span.low < 12 and 56 < found.span.high < 64
 
 
 @given(offset=st.floats(1.5, 12), sign=st.sampled_from([-1, 1]), seed=st.integers(0, 99))
 def test_offset_tilt_and_stretch_are_removed(scene, offset, sign, seed):
     tilt, stretch = torch.rand(2, generator=torch.Generator().manual_seed(seed)) * 6 - 3
     left, right = scene.left[CROP], scene.right[CROP]
-    found = surveyed(left, 0.8 * with_rows_moved(right, sign * offset, tilt, stretch))
+    found = checked(left, 0.8 * with_rows_moved(right, sign * offset, tilt, stretch))
     inner = ..., slice(20, -20), slice(None)
     half_a_row = (with_rows_moved(right, 0.5, 0, 0) - right)[inner].abs().mean()
     assert (found.right[0] / 0.8 - right)[inner].abs().mean() < half_a_row
@@ -45,9 +45,9 @@ def test_offset_tilt_and_stretch_are_removed(scene, offset, sign, seed):
 
 def test_offsets_are_measured_finely_in_a_large_pair(scene):
     large = F.interpolate(scene.left[None], scale_factor=3, mode="bicubic")[0]
-    found = surveyed(large[:, :-1, :-90], large[:, 1:, 90:])
+    found = checked(large[:, :-1, :-90], large[:, 1:, 90:])
     assert found.offsets.terms == pytest.approx((-1,), abs=0.05)
-    assert found.extent[:2] == pytest.approx((90, 90), abs=2)
+    assert found.span[:2] == pytest.approx((90, 90), abs=2)
 
 
 @pytest.mark.parametrize(
@@ -61,19 +61,19 @@ def test_offsets_are_measured_finely_in_a_large_pair(scene):
 )
 def test_views_that_are_no_pair_are_refused(scene, change, cause):
     with pytest.raises(ValueError, match=cause):
-        surveyed(scene.left, change(scene.left, scene.right))
+        checked(scene.left, change(scene.left, scene.right))
 
 
 def test_cameras_one_above_the_other_are_refused(scene):
     with pytest.raises(ValueError, match="turn both by 90 degrees"):
-        surveyed(scene.left[CROP].mT, scene.right[CROP].mT)
+        checked(scene.left[CROP].mT, scene.right[CROP].mT)
 
 
 @pytest.mark.parametrize("rows", [1, 5])
 def test_fine_texture_is_lined_up_at_any_offset(rows):
     grain = torch.rand(1, 1, 320, 480, generator=torch.Generator().manual_seed(0))
     grain = (F.avg_pool2d(grain, 2, 1) - F.avg_pool2d(grain, 4, 1, 1) + 0.5)[0].expand(3, -1, -1)
-    found = surveyed(grain[:, :310, :464], grain[:, rows : rows + 310, 10:474])
+    found = checked(grain[:, :310, :464], grain[:, rows : rows + 310, 10:474])
     assert found.offsets.terms[0] == pytest.approx(-rows, abs=0.2)
 
 
@@ -81,8 +81,8 @@ def test_swapped_cameras_that_converge_are_told_by_the_ground(scene):
     left = scene.left[CROP]
     rows = [scene.left[:, 180 + row, 192 + row // 4 :][:, :384] for row in range(128)]
     ground = torch.stack(rows, 1)
-    assert not surveyed(left, ground).extent.looks_swapped
-    assert surveyed(ground, left).extent.looks_swapped
+    assert not checked(left, ground).span.looks_swapped
+    assert checked(ground, left).span.looks_swapped
 
 
 def test_dim_views_are_stretched_and_noise_is_not(scene):
@@ -96,7 +96,7 @@ def test_dim_views_are_stretched_and_noise_is_not(scene):
 
 
 def test_the_check_can_be_left_out(scene):
-    assert surveyed(scene.left[CROP], scene.right[CROP].flip(1), align=False).offsets is None
+    assert checked(scene.left[CROP], scene.right[CROP].flip(1), align=False).offsets is None
 
 
 @pytest.mark.parametrize("blur", [1, 25])
@@ -110,12 +110,14 @@ def test_only_halves_that_match_are_a_pair(scene, blur):
 def test_halves_may_be_out_of_line_but_not_blank(scene):
     assert halves_match(scene.left[None, :, 180:308], scene.right[None, :, 187:315])
     assert not halves_match(*torch.full((2, 1, 3, 64, 64), 0.5))
+    horizon = 0.3 + 0.4 * (torch.arange(90) > 40)[:, None] + torch.randn(2, 1, 3, 90, 300) / 255
+    assert not halves_match(*horizon)
 
 
 def test_the_range_is_guarded_only_at_an_end_that_the_pair_comes_close_to(scene):
-    extent = surveyed(scene.left[CROP], scene.left[:, 180:308, 220:604]).extent
-    assert extent.guarded(range(64)) == range(64)
-    assert extent.guarded(range(18, 64)) == range(10, 64) and extent.guarded(range(22)) == range(30)
+    span = checked(scene.left[CROP], scene.left[:, 180:308, 220:604]).span
+    assert span.padded(range(64)) == range(64)
+    assert span.padded(range(18, 64)) == range(10, 64) and span.padded(range(22)) == range(30)
 
 
 def test_small_plain_and_repeating_pairs_are_not_refused():
@@ -128,19 +130,19 @@ def test_small_plain_and_repeating_pairs_are_not_refused():
         0.5 + 0.01 * torch.randn(2, 3, 150, 200),
         (board[..., :300], board[..., 5:305]),
     ):
-        assert surveyed(left, right).offsets is None
+        assert checked(left, right).offsets is None
 
 
 def test_the_range_covers_a_small_near_object(scene):
     left, right = scene.left.clone(), scene.right.clone()
     patch = scene.left[:, 240:290, 380:440].flip(1)  # under 1% of the view
     left[:, 400:450, 600:660], right[:, 400:450, 350:410] = patch, patch
-    covering = surveyed(left, right).extent.covering(range(192))
+    covering = checked(left, right).span.covering(range(192))
     assert covering.start == 0 and 250 < covering.stop <= 320
 
 
 def test_the_range_covers_a_converged_pair_and_a_swapped_one(scene):
-    converged = surveyed(scene.left[CROP], scene.right[:, 180:308, 165:549]).extent
+    converged = checked(scene.left[CROP], scene.right[:, 180:308, 165:549]).span
     assert -32 <= converged.covering(range(64)).start <= -20 and not converged.looks_swapped
-    swapped = surveyed(scene.right, scene.left).extent
+    swapped = checked(scene.right, scene.left).span
     assert swapped.looks_swapped and -80 <= swapped.covering(range(64)).start <= -60

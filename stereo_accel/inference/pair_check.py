@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel.inference import alignment
-from stereo_accel.inference.landmarks import Landmarks, find_landmarks, half_a_searched_row
-from stereo_accel.inference.search_range import Extent, extent_of, match_rows
+from stereo_accel.inference.corners import CornerMatches, half_a_coarse_row, match_corners
+from stereo_accel.inference.search_range import DisparitySpan, match_rows, span_of
 from stereo_accel.inference.texture import shrunk
 from stereo_accel.kernels.runtime.precision import without_autocast
 
 
-class Survey(NamedTuple):
+class CheckedPair(NamedTuple):
     """The views to match and their disparities. If rows were moved: how far, and what both see."""
 
     left: Tensor
     right: Tensor
-    extent: Extent | None
+    span: DisparitySpan | None
     offsets: alignment.RowOffsets | None = None
     shared: Tensor | None = None
 
@@ -27,35 +27,36 @@ class CoarseSearch(nn.Module):
     """Both searches in one call, so that a rectified pair waits for the GPU only once."""
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return find_landmarks(left, right), match_rows(left, right), (left == right).all()
+        return match_corners(left, right), match_rows(left, right), (left == right).all()
 
 
-def survey(
+def check_pair(
     left: Tensor,
     right: Tensor,
     names: tuple[str, str],
     search: Callable[[Tensor, Tensor], tuple[Tensor, ...]],
     align: bool,
-) -> Survey:
+    border: Tensor | None = None,
+) -> CheckedPair:
     """Refuse two `[1, 3, H, W]` views that are not a stereo pair, or else line up their rows."""
     points, matches, same = (each.cpu().numpy() for each in search(left, right))
-    landmarks = Landmarks(*points)
-    if same and (alignment.has_texture(landmarks) or names[0] == names[1]):
+    corners = CornerMatches(*points)
+    if same and (len(alignment.clear_corners(corners).x) or names[0] == names[1]):
         raise ValueError(
             f"{names[0]} and {names[1]} are the same picture: give one view from each camera"
         )
-    offsets, cause = _compare(left, right, landmarks) if align else (None, None)
+    offsets, cause = _compare(left, right, corners) if align else (None, None)
     if cause:
         raise ValueError(f"{names[0]} and {names[1]} do not match: {cause}")
-    if offsets is None or not offsets.matter:
-        return Survey(left, right, extent_of(matches, left.shape[3]))
-    left, right, shared = offsets.removed(left, right)
-    return Survey(left, right, find_extent(left, right), offsets, shared)
+    if offsets is None or not offsets.significant:
+        return CheckedPair(left, right, span_of(matches, left.shape[3], border))
+    left, right, shared = offsets.align(left, right)
+    return CheckedPair(left, right, find_span(left, right, border), offsets, shared)
 
 
-def find_extent(left: Tensor, right: Tensor) -> Extent | None:
+def find_span(left: Tensor, right: Tensor, border: Tensor | None = None) -> DisparitySpan | None:
     with torch.no_grad(), without_autocast(left):
-        return extent_of(match_rows(left, right).cpu().numpy(), left.shape[3])
+        return span_of(match_rows(left, right).cpu().numpy(), left.shape[3], border)
 
 
 def halves_match(left: Tensor, right: Tensor) -> bool:
@@ -64,33 +65,36 @@ def halves_match(left: Tensor, right: Tensor) -> bool:
         return False
     with torch.no_grad(), without_autocast(left):
         left, right = shrunk(left, 1_000_000), shrunk(right, 1_000_000)
-        offsets = _compare(left, right, _landmarks(left, right))[0]
-        if offsets and offsets.matter:
-            left, right, _ = offsets.removed(left, right)
+        corners = alignment.clear_corners(_corner_matches(left, right))
+        offsets = alignment.measure_offsets(corners, left.shape[2], left.shape[3])
+        if offsets and offsets.matches > max(20, 0.4 * len(corners.x)):
+            return True
+        if offsets and offsets.significant and offsets.most < 0.1 * left.shape[2]:
+            left, right, _ = offsets.align(left, right)
         # A blurred pair matches only in a small copy, where chance matches are more common too.
         for pixels in 64_000, 16_000, 4_000:
             left, right = shrunk(left, pixels), shrunk(right, pixels)
-            if match_rows(left, right).isfinite().float().mean() > 0.03 + 500 / left[0, 0].numel():
+            if match_rows(left, right).isfinite().float().mean() > 0.08 + 500 / left[0, 0].numel():
                 return True
     return False
 
 
 def _compare(
-    left: Tensor, right: Tensor, landmarks: Landmarks
+    left: Tensor, right: Tensor, corners: CornerMatches
 ) -> tuple[alignment.RowOffsets | None, str | None]:
     """The offsets between the views' rows, and the reason if they are not a pair."""
     size = left.shape[2], left.shape[3]
-    offsets = alignment.measure_offsets(landmarks, *size)
+    offsets = alignment.measure_offsets(corners, *size)
     # Fine texture is lost if its offset falls between two rows of the copy that is searched.
-    if alignment.share_found(landmarks, offsets) < 0.25 and (rows := half_a_searched_row(*size)):
-        again = _landmarks(left, right.roll(-rows, 2))
+    if alignment.share_found(corners, offsets) < 0.25 and (rows := half_a_coarse_row(*size)):
+        again = _corner_matches(left, right.roll(-rows, 2))
         second = alignment.measure_offsets(again._replace(right_y=again.right_y + rows), *size)
         if second and second.matches > (offsets.matches if offsets else 0):
             offsets = second
     return offsets, alignment.mismatch(
-        landmarks, offsets, size, lambda: _landmarks(left, right.flip(3))
+        corners, offsets, size, lambda: _corner_matches(left, right.flip(3))
     )
 
 
-def _landmarks(left: Tensor, right: Tensor) -> Landmarks:
-    return Landmarks(*find_landmarks(left, right).cpu().numpy())
+def _corner_matches(left: Tensor, right: Tensor) -> CornerMatches:
+    return CornerMatches(*match_corners(left, right).cpu().numpy())

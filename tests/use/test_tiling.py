@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 import stereo_accel as sa
-from stereo_accel.inference import Enhancer, Upscaler, bands
+from stereo_accel.inference import Enhancer, Upscaler, tiling
 from stereo_accel.inference.precision import true_float32
 from stereo_accel.io.images import to_uint8
 from tests.use.test_enhance import gain, jpeg
@@ -32,14 +32,14 @@ class Doubler(nn.Module):
 
 @pytest.fixture
 def budget(monkeypatch):
-    return lambda size: monkeypatch.setattr(bands, "memory_budget", lambda *_: size)
+    return lambda size: monkeypatch.setattr(tiling, "memory_budget", lambda *_: size)
 
 
 @given(st.integers(1, 999), st.integers(0, 300), st.integers(1, 70), st.sampled_from([1, 8, 32]))
 def test_spans_cover_each_row_once(length, spare, overlap, multiple):
     rows, written, most = list(range(length)), [], 3 * (overlap + -overlap % multiple) + spare
     for padding in 0, -length % multiple:
-        for read, keep, write in bands.split(length, most, overlap, multiple, padding):
+        for read, keep, write in tiling.split(length, most, overlap, multiple, padding):
             assert rows[read][keep] == rows[write] != [] and len(rows[read]) <= most
             assert read.start == 0 or (
                 (read.start + padding) % multiple == 0 < overlap <= keep.start
@@ -55,10 +55,10 @@ def test_the_largest_pairs_are_planned_within_the_budget(size, shape):
     for model in sa.models.NAFSSR(width=width, blocks=1), sa.models.MarsSQE(size.replace("T", "S")):
         kind = Upscaler if isinstance(model, sa.models.NAFSSR) else Enhancer
         footprint = kind(model, device="cpu")._footprint()
-        budget = bands.memory_budget(torch.device("cpu"), 768 << 20)
+        budget = tiling.memory_budget(torch.device("cpu"), 768 << 20)
         views = torch.empty(1, 1, *shape, device="meta")
         largest = max(
-            tile.read(views).numel() for tile in bands.tiles(views.shape, footprint, budget)
+            tile.read(views).numel() for tile in tiling.tiles(views.shape, footprint, budget)
         )
         assert largest * footprint.bytes_per_pixel <= budget
 
@@ -76,7 +76,7 @@ def test_any_module_gives_its_own_output_however_the_pair_is_cut(budget, shape):
 
 
 @pytest.mark.parametrize("task", ["upscale", "enhance"])
-def test_bands_score_as_the_whole_does(here, scene, budget, task):
+def test_tiles_score_as_the_whole_does(here, scene, budget, task):
     truth = [to_uint8(view[:, 160:272, 300:348]) for view in (scene.left, scene.right)]
     if task == "upscale":
         runner, given = Upscaler(scale=2), [Image.fromarray(view).reduce(2) for view in truth]
@@ -102,7 +102,7 @@ def test_a_module_may_need_padding_and_return_a_dict():
     assert torch.equal(found, nn.functional.interpolate(pair, scale_factor=2))
 
 
-def test_running_out_of_memory_makes_the_bands_smaller():
+def test_running_out_of_memory_makes_the_tiles_smaller():
     model, pair = Doubler(most=20_000), torch.rand(2, 3, 400, 100)
     found = sa.upscale(*pair, weights=model)
     model.most = float("inf")

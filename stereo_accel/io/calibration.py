@@ -114,7 +114,7 @@ class _Entries:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES:,} bytes, too large for a calibration file")
-        text = content.decode(json.detect_encoding(content), errors="replace")
+        text = "\n".join(content.decode(json.detect_encoding(content), "replace").splitlines())
         if "\0" in text or not text.strip():
             problem = "not text: give focal and baseline instead" if text.strip() else "empty"
             raise ValueError(f"it is {problem}")
@@ -128,7 +128,7 @@ class _Entries:
             text = re.sub("%YAML.*", "", text.expandtabs())
             self._add_tree("", next(yaml.load_all(text, yaml.BaseLoader), ""), depth=2)
         else:
-            text = "\n".join(line.partition("#")[0] for line in text.splitlines())
+            text = re.sub("#.*", "", text)
             if re.fullmatch(_NUMBERS, text):
                 self._add("camera matrix and baseline", text)
             for entry in itertools.islice(_ENTRY.finditer(text), 10_000):

@@ -121,7 +121,7 @@ def perform(step: Step, seconds: float, log: Path, environment: dict[str, str]) 
 
 
 def save(card: Card, data: Path, output: Path) -> None:
-    timings = [record._asdict() for record in tuning_cache.kept(card)]
+    timings = [record._asdict() for record in tuning_cache.load_all(card)]
     (output / "tuning.json").write_text(json.dumps(timings, indent=1) + "\n")
     if data.exists():
         description, measured = results.load(data)

@@ -17,7 +17,7 @@ from stereo_accel.kernels.runtime import backend, private, recording, tuning
 from stereo_accel.kernels.runtime.gradients import wants_gradient
 from stereo_accel.kernels.runtime.snapshot import Snapshot
 
-_MOST_SIGNATURES = 256
+_MAX_SIGNATURES = 256
 _one_capture_at_a_time = threading.Lock()
 
 
@@ -32,20 +32,20 @@ def graphed(
     """`function`, a model or a training step, launched all at once instead of kernel by kernel.
 
     Each call runs `function` exactly once, so a training step loses and repeats nothing. Results
-    are detached copies, which later calls leave alone. Tensors that are not on a GPU get ordinary
+    are detached copies, which later calls leave alone. Tensors that are not on a GPU get eager
     calls.
 
     A replay repeats the GPU's work and none of Python's: `function` must not read a tensor's value,
     and what changes between calls, such as a learning rate, must be a tensor changed in place.
     Call a model under `torch.no_grad()`; to train, graph the whole step that calls `backward`.
-    A model is captured again after an edit, and gets ordinary calls while it has a hook that was
+    A model is captured again after an edit, and gets eager calls while it has a hook that was
     added since it was graphed.
 
     Args:
         function: A module, or any callable whose other arguments than tensors are hashable.
-        warmup: How many calls with one set of shapes are ordinary ones. The next is captured, and
+        warmup: How many calls with one set of shapes are eager ones. The next is captured, and
             the rest replay it. `DistributedDataParallel` needs 11. A thread captures only after
-            it has made one of the ordinary calls itself.
+            it has made one of the eager calls itself.
         limit: How many graphs are kept. One that has fallen out of use makes way for a new one.
         memory: How many bytes of GPU memory the graphs may hold together between calls.
         stream: The side stream to capture on. `DistributedDataParallel` needs the one that it was
@@ -148,7 +148,7 @@ class Graphed:
         modes = autocast, torch.is_inference_mode_enabled(), tuning.settings()
         key = repr(structure), *map(_describe, leaves), modes
         self._entries[key] = entry = self._entries.pop(key, None) or _Entry()
-        if len(self._entries) > _MOST_SIGNATURES + self.limit:
+        if len(self._entries) > _MAX_SIGNATURES + self.limit:
             del self._entries[next(k for k, each in self._entries.items() if each.graph is None)]
         return entry
 
@@ -193,7 +193,7 @@ class Graphed:
 
     def _call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         outputs = _on_tensors(Tensor.detach, self.function(*args, **kwargs))
-        if not self._snapshot.is_current(self._models):  # what a model does to itself is no edit
+        if not self._snapshot.is_current(self._models):  # the call itself changed the model
             self._snapshot = Snapshot(self._models)
         return outputs
 
@@ -218,7 +218,7 @@ class Graphed:
 class AutomaticGraphs(Graphed):
     """A model for inference, replayed from a size's second call wherever that changes nothing.
 
-    For callers who did not ask for a graph. A model gets ordinary calls while it has a hook, or a
+    For callers who did not ask for a graph. A model gets eager calls while it has a hook, or a
     layer that is neither PyTorch's nor ours. So does a size whose graph needs over `memory` bytes.
     """
 
@@ -228,7 +228,7 @@ class AutomaticGraphs(Graphed):
         super().__init__(function, warmup, limit, memory)
 
     def _may_replay(self, tensors: list[Tensor]) -> bool:
-        return _may_replay_unasked(self._snapshot) and not torch.is_grad_enabled()
+        return _is_safe_to_capture(self._snapshot) and not torch.is_grad_enabled()
 
     def _warm_up(self, entry: _Entry, arguments: tuple) -> Any:
         held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
@@ -243,18 +243,18 @@ class AutomaticGraphs(Graphed):
     def _capture(self, entry: _Entry, arguments: tuple) -> None:
         try:
             super()._capture(entry, arguments)
-        except RuntimeError as error:  # the ordinary call that follows raises any real one again
+        except RuntimeError as error:  # the eager call that follows raises any real one again
             entry.size = math.inf
             if not isinstance(error, torch.OutOfMemoryError):
                 warnings.warn(f"this size runs without a CUDA graph: {error}", stacklevel=2)
 
 
-def is_known_to_replay(model: nn.Module) -> bool:
+def is_safe_to_capture(model: nn.Module) -> bool:
     """Whether `model` may become a graph without the user having asked for one."""
-    return _may_replay_unasked(Snapshot([model]))
+    return _is_safe_to_capture(Snapshot([model]))
 
 
-def _may_replay_unasked(snapshot: Snapshot) -> bool:
+def _is_safe_to_capture(snapshot: Snapshot) -> bool:
     return snapshot.replayable and recording.enabled() and not private.has_global_hooks()
 
 

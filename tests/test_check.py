@@ -79,10 +79,10 @@ def test_the_models_run_on_motorcycle_through_tuning(name, tmp_path, monkeypatch
     try:
         report = worker.model_check(name, CARD, HALF, tuned=True)
     finally:
-        tuning.forget()
+        tuning.clear_caches()
     assert report["status"] == "ok", report["why"]
     outcomes = [
-        each for record in tuning_cache.kept(card_of(CARD)) for each in record.results.values()
+        each for record in tuning_cache.load_all(card_of(CARD)) for each in record.results.values()
     ]
     assert outcomes
     assert "disagrees" not in outcomes

@@ -31,9 +31,9 @@ def pair(tmp_path, monkeypatch):
     paths = tmp_path / "left.png", tmp_path / "right.png"
     for path, view in zip(paths, skimage.data.stereo_motorcycle(), strict=False):
         Image.fromarray(view[100:132, 500:596]).save(path)
-    tuning.forget()
+    tuning.clear_caches()
     yield paths
-    tuning.forget()
+    tuning.clear_caches()
 
 
 @pytest.mark.parametrize("command", ["upscale", "enhance", "disparity"])

@@ -29,7 +29,7 @@ def test_it_goes_on_past_failures_and_saves_what_it_has(tmp_path, monkeypatch):
         "GRACE": 0,
     }.items():
         monkeypatch.setattr(qualify, name, value)
-    tuning_cache.keep(CARD, tuning_cache.Record("key", "b", {"b": 1.0}))
+    tuning_cache.save(CARD, tuning_cache.Record("key", "b", {"b": 1.0}))
 
     def steps(run, output, data):
         times = [Measurement("ours", True, 1), Measurement("compiled", True, 3)]

@@ -77,9 +77,9 @@ def tuning_on(monkeypatch, tmp_path):
     monkeypatch.setenv("STEREO_ACCEL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tuning, "SMALL_INPUT", 30)
     monkeypatch.setattr(tuning, "BUDGET", {"tiles": 1e3, "contests": 1e3})
-    tuning.forget()
+    tuning.clear_caches()
     yield
-    tuning.forget()
+    tuning.clear_caches()
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_the_fastest_wins_once_for_every_size_and_process(bench):
     bench.times = [3, 1, 2]
     assert bench.launch() == 32
     assert bench.launch(count=100) == 32
-    tuning.forget()
+    tuning.clear_caches()
     assert bench.launch() == 32
     assert bench.timed == 3
 
@@ -123,7 +123,7 @@ def test_the_card_is_warmed_up_and_the_order_alternates(tuning_on, monkeypatch):
     assert "".join(order).endswith("ab" + "abba" * 5)
     assert [len(each) for each in times.values()] == [10, 10]
     assert Bench().launch() in (16, 32, 64)
-    (record,) = tuning_cache.kept(card_of(GPU))
+    (record,) = tuning_cache.load_all(card_of(GPU))
     assert all(milliseconds > 0 for milliseconds in record.results.values())
 
 
@@ -131,7 +131,7 @@ def test_the_card_is_warmed_up_and_the_order_alternates(tuning_on, monkeypatch):
 @pytest.mark.gpu
 def test_a_faulty_candidate_cannot_win(bench, fault):
     assert bench.launch(("", "", fault)) == 32
-    (record,) = tuning_cache.kept(card_of(GPU))
+    (record,) = tuning_cache.load_all(card_of(GPU))
     assert isinstance(record.results[f"BLOCK=64 FAULT={fault}"], str)
 
 
@@ -153,7 +153,7 @@ def test_a_change_to_the_kernels_source_is_timed_again(bench, monkeypatch, tmp_p
         (folder := tmp_path / str(index)).mkdir()
         (folder / "kernels.py").write_text(source)
         monkeypatch.setattr(tuning_cache, "KERNELS", folder)
-        tuning.forget()
+        tuning.clear_caches()
         bench.launch()
     assert bench.timed == 6
 
@@ -163,7 +163,7 @@ def test_a_change_to_the_kernels_source_is_timed_again(bench, monkeypatch, tmp_p
 def test_a_damaged_record_is_timed_again(bench, content):
     bench.launch()
     next(tuning_cache.folder(card_of(GPU)).iterdir()).write_text(content)
-    tuning.forget()
+    tuning.clear_caches()
     assert (bench.launch(), bench.timed) == (64, 6)
 
 
@@ -177,8 +177,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(bench, monkeypatch):
 def test_writers_at_the_same_time_never_leave_half_a_record(bench):
     def write(winner):
         for _ in range(30):
-            tuning_cache.keep(card_of(GPU), tuning_cache.Record("key", winner * 5000, {}))
-            seen.append(tuning_cache.find(card_of(GPU), "key").winner[0])
+            tuning_cache.save(card_of(GPU), tuning_cache.Record("key", winner * 5000, {}))
+            seen.append(tuning_cache.load(card_of(GPU), "key").winner[0])
 
     seen, threads = [], [threading.Thread(target=write, args=(winner,)) for winner in "abc"]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
@@ -224,7 +224,7 @@ def test_what_the_time_limit_skipped_is_tuned_by_the_next_process(bench, monkeyp
         return {"default": [2.0] * 10, "other": [1.0] * 10}
 
     def process():
-        tuning.forget()
+        tuning.clear_caches()
         start, labels = clock[0], ["default", "other"]
         choices = [tuning.choose("tiles", f"{i}", labels, GPU, list, trial) for i in range(11)]
         return clock[0] - start, [choice.label for choice in choices].count("other")
@@ -287,7 +287,7 @@ def test_zeros_and_overflows_decide_no_contest(bench, value):
     """As in the first steps under a `GradScaler`."""
     x = torch.ones(40).index_fill(0, torch.arange(40 if value == 0 else 1), value)
     assert doubling(kernel=lambda x: 3 * x)(x) == "kernel"
-    assert (tuning_cache.kept(card_of(GPU)), bench.timed) == ([], 0)
+    assert (tuning_cache.load_all(card_of(GPU)), bench.timed) == ([], 0)
 
 
 @pytest.mark.gpu
@@ -299,7 +299,7 @@ def test_a_wrong_tile_cannot_win_on_zeros(bench, monkeypatch):
 
     faults = "", "", "wrong"
     assert (launch_on_zeros(), bench.launch(faults)) == (16, 32)
-    monkeypatch.setattr(tuning, "PATIENCE", 2)
+    monkeypatch.setattr(tuning, "MAX_INCONCLUSIVE", 2)
     faults, before = ("", "wrong"), tuning.trial_count()
     assert [launch_on_zeros() for _ in range(4)] == [16] * 4
     assert tuning.trial_count() == before + 2
@@ -308,7 +308,7 @@ def test_a_wrong_tile_cannot_win_on_zeros(bench, monkeypatch):
 @pytest.mark.gpu
 def test_a_call_that_fails_leaves_no_record(bench):
     assert doubling(torch.linalg.inv, torch.linalg.inv)(torch.ones(40)) == "kernel"
-    assert not tuning_cache.kept(card_of(GPU))
+    assert not tuning_cache.load_all(card_of(GPU))
 
 
 @pytest.mark.gpu
@@ -368,5 +368,5 @@ def test_rows_go_to_sdpa_where_it_is_faster_even_under_checkpointing(bench, monk
     with sa.backend("reference"):
         expected = torch.autograd.grad(attend(q, k, q, k)[0].square().sum(), q)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
-    (record,) = tuning_cache.kept(card_of(GPU))
+    (record,) = tuning_cache.load_all(card_of(GPU))
     assert record.winner == ("library" if sdpa else "kernel")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from stereo_accel.cli import main
+from stereo_accel.inference import gpu_problems
 from stereo_accel.inference.running import choose_device
-from stereo_accel.kernels.runtime import card
 from stereo_accel.kernels.runtime.backend import FallbackWarning
 
 CURE = "torch==2.10.*"
@@ -55,16 +55,16 @@ def test_the_cpu_is_never_taken_quietly(old_driver):
 
 def test_a_gpu_that_is_absent_or_hidden_is_no_problem(old_driver, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr(card, "DEVICE_FILES", tmp_path)
-    assert CURE in card.unusable_card()  # the driver itself shows that there is one
+    monkeypatch.setattr(gpu_problems, "DEVICE_FILES", tmp_path)
+    assert CURE in gpu_problems.gpu_problem()  # the driver itself shows that there is one
     monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError("no NVIDIA driver")))
-    assert card.unusable_card() is None
+    assert gpu_problems.gpu_problem() is None
     (tmp_path / "nvidia0").touch()
-    assert "nvidia-smi" in card.unusable_card()
+    assert "nvidia-smi" in gpu_problems.gpu_problem()
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert "built without CUDA" in card.unusable_card()
+    assert "built without CUDA" in gpu_problems.gpu_problem()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert card.unusable_card() is None
+    assert gpu_problems.gpu_problem() is None
 
 
 @pytest.mark.parametrize(
@@ -79,5 +79,5 @@ def test_a_gpu_that_is_absent_or_hidden_is_no_problem(old_driver, monkeypatch, t
 def test_a_gpu_that_pytorch_has_no_code_for(arch, built, cure, old_driver, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
-    monkeypatch.setattr(card, "card_of", lambda device: card.Card("any", arch, 1))
-    assert cure in card.unusable_card() if cure else card.unusable_card() is None
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: divmod(arch, 10))
+    assert cure in gpu_problems.gpu_problem() if cure else gpu_problems.gpu_problem() is None

@@ -9,6 +9,7 @@ import stereo_accel
 from stereo_accel import ops
 from stereo_accel.cli import options
 from stereo_accel.cli.printing import print_table
+from stereo_accel.inference.gpu_problems import gpu_problem
 from stereo_accel.inference.running import choose_device
 from stereo_accel.kernels.disparity.cost_volume.extension import (
     build_obstacle,
@@ -16,7 +17,6 @@ from stereo_accel.kernels.disparity.cost_volume.extension import (
     has_only_triton,
 )
 from stereo_accel.kernels.runtime.backend import device_obstacle, triton_obstacle
-from stereo_accel.kernels.runtime.card import unusable_card
 from stereo_accel.serialisation import BUNDLED
 
 _OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
@@ -24,7 +24,7 @@ _OTHER_KERNELS = ("stereo_consistency", "fused layers of the models")
 
 def info(device: options.Device = None) -> None:
     """Show versions, the GPU, and each operator's backend."""
-    chosen = choose_device(device or ("cpu" if unusable_card() else None))
+    chosen = choose_device(device or ("cpu" if gpu_problem() else None))
     print_table(list(installation().items()), align="<")
     print()
     rows = [[name, *_backend(name, chosen)] for name in (*ops.__all__, *_OTHER_KERNELS)]
@@ -53,7 +53,7 @@ def _cards() -> list[tuple[str, str]]:
             f"{card.total_memory / 2**30:.0f} GiB, compute capability {card.major}.{card.minor}"
         )
         rows.append((f"GPU cuda:{index}", f"{card.name}, {details}"))
-    if problem := unusable_card():
+    if problem := gpu_problem():
         rows.append(("GPU problem", problem))
     return rows or [("GPU", "none that PyTorch can use")]
 

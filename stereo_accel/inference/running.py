@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from stereo_accel import models
 from stereo_accel.graphs import AutomaticGraphs
 from stereo_accel.inference import tiling
+from stereo_accel.inference.gpu_problems import gpu_problem
 from stereo_accel.inference.precision import DTYPES, Precision, choose_precision, true_float32
 from stereo_accel.inference.views import Pair, View, open_pair
 from stereo_accel.io.files import PathLike
 from stereo_accel.kernels.runtime.backend import FallbackWarning
-from stereo_accel.kernels.runtime.card import unusable_card
 from stereo_accel.serialisation import load
 from stereo_accel.serialisation.native import unwrap
 
@@ -32,7 +32,7 @@ _LEAST_BUDGET = 64 << 20
 def choose_device(device: Device) -> torch.device:
     """`device`, checked, or else the GPU if there is one. One that cannot be used is reported."""
     if device is None:
-        if problem := unusable_card():
+        if problem := gpu_problem():
             warnings.warn(f"running on the CPU: {problem}", FallbackWarning, stacklevel=2)
             return torch.device("cpu")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -44,7 +44,7 @@ def choose_device(device: Device) -> torch.device:
         return torch.device("cpu")
     if chosen.type == "cuda":
         index, count = chosen.index or 0, torch.cuda.device_count()
-        if problem := unusable_card(index if index < count else 0):
+        if problem := gpu_problem(index if index < count else 0):
             raise ValueError(f"device is {chosen}: {problem}")
         if index >= count:
             raise ValueError(f"device is {chosen}, but PyTorch sees {count} GPUs")

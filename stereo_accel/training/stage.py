@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stereo_accel.data import Scene, with_truth
 from stereo_accel.data.decoded import UnreadableSceneError
-from stereo_accel.graphs import is_known_to_replay
+from stereo_accel.graphs import is_safe_to_capture
 from stereo_accel.serialisation.native import checked_settings, write_weights
 from stereo_accel.training import folder as files
 from stereo_accel.training import loader
@@ -93,7 +93,7 @@ class Stage:
         with suppress(TypeError, ValueError):  # a user's model cannot be rebuilt from settings
             self._settings = checked_settings(model)
         if (graph := run.environment.graph) is None:
-            graph = run.loss is None and is_known_to_replay(model)
+            graph = run.loss is None and is_safe_to_capture(model)
         torch.manual_seed(self.recipe.seed)
         task = self._task(model.to(run.process.device))
         # On a CPU, oneDNN's bfloat16 weight gradient of a 3D convolution holds uninitialised memory

@@ -32,9 +32,9 @@ def replays(monkeypatch):
         return replay and (lambda *arguments: seen.append(None) or replay(*arguments))
 
     monkeypatch.setattr(Recorder, "finish", counted)
-    tuning.forget()
+    tuning.clear_caches()
     yield seen
-    tuning.forget()
+    tuning.clear_caches()
 
 
 @triton_kernel(programs=lambda count: cdiv(count, 16), writes=("out",))

@@ -17,10 +17,10 @@ from stereo_accel.cli.check.supervisor import Report, supervised
 from stereo_accel.cli.info import installation
 from stereo_accel.cli.outputs import check_outputs, check_suffix, unused_name
 from stereo_accel.cli.printing import print_table
+from stereo_accel.inference.gpu_problems import gpu_problem
 from stereo_accel.inference.precision import DTYPES, choose_precision
 from stereo_accel.inference.running import choose_device
 from stereo_accel.kernels.runtime.backend import interpreting, triton_obstacle
-from stereo_accel.kernels.runtime.card import unusable_card
 
 MOST_WORKERS = 4  # each holds a CUDA context, and most of their time goes on compiling
 
@@ -47,7 +47,7 @@ def check(
     names = list(dict.fromkeys(only or [*FAMILIES, *MODELS]))
     if unknown := [name for name in names if name not in FAMILIES | MODELS]:
         raise ValueError(f"--only takes {', '.join(FAMILIES | MODELS)}; got {unknown[0]!r}")
-    problem = None if device else unusable_card()
+    problem = None if device else gpu_problem()
     chosen = choose_device("cpu" if problem else device)
     on_gpu, dtype_name = chosen.type == "cuda", choose_precision(precision, chosen)
     checks: dict[str, Report] = {}

@@ -165,7 +165,7 @@ def model_check(
 
     with sa.backend("reference"):
         exact, plain = ({"output": run(each)} for each in (torch.float32, dtype))
-    tuning.forget()
+    tuning.clear_caches()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(tuning.BUDGET, TUNING_SECONDS))
         if not tuned:
@@ -182,7 +182,7 @@ def model_check(
         report = _verdict(parity.errors(ours, plain, exact, floor, SLACK), kernels)
         if tuned and device.type == "cuda":
             report |= {} if small else _times(run, device)
-            say(tuning=[record._asdict() for record in tuning_cache.kept(card_of(device))])
+            say(tuning=[record._asdict() for record in tuning_cache.load_all(card_of(device))])
     return report
 
 

@@ -2,5 +2,5 @@
 
 `backend` chooses between a kernel and its reference, `registration` makes the kernel a PyTorch
 operator, and `launch` starts it with the tile that `tuning` picked. `recording` skips all that
-Python when a call repeats.
+Python when a call repeats, by replaying what `recorder` wrote down.
 """

@@ -35,7 +35,7 @@ class Unaligned:
 class _Candidate(NamedTuple):
     """A call as it would be launched with one tile."""
 
-    tile: Tile  # with the card's `multiprocessors` and `arch`
+    tile: Tile  # with the GPU's `multiprocessors` and `arch`
     programs: int
     arguments: Arguments  # as Triton takes them: the kernel's own, and then its options
 
@@ -110,7 +110,7 @@ class TritonKernel:
         self._known = {*kinds, *OPTIONS}.union(
             *(inspect.signature(c).parameters for c in callbacks)
         )
-        self._plans = tuning.forgettable({})
+        self._plans = tuning.register_cache({})
 
     def __call__(self, **given: Any) -> None:
         arguments = self._defaults | given if self._defaults else given
@@ -121,7 +121,8 @@ class TritonKernel:
             first = _tensors_in(arguments, self._tuples)[0]
         if not (DIRECT and first.is_cuda and first.__class__.__name__ != "FakeTensor"):
             candidates = list(self._list_candidates(arguments, first.device).values())
-            chosen = candidates[(tuning.pin() or tuning.Pin()).tile % len(candidates)]
+            fixed = tuning.fixed_choice()
+            chosen = candidates[fixed.tile % len(candidates) if fixed else 0]
             return self.launch(*chosen[1:]) if chosen.programs > 0 else None
         if (device := first.get_device()) != private.current_device():
             with torch.cuda.device(device):
@@ -134,7 +135,7 @@ class TritonKernel:
 
     def _launch_directly(self, arguments: Arguments, device: int) -> None:
         """Triton spends most of a launch's time on finding the compiled kernel, so we keep it."""
-        signature = [tuning.pin(), *map(arguments.get, self._constants)]
+        signature = [tuning.fixed_choice(), *map(arguments.get, self._constants)]
         addresses = {}
         for name, mask in self._masks:
             if (tensor := arguments[name]) is None:
@@ -198,12 +199,12 @@ class TritonKernel:
 
     def _plan(self, key: tuple, arguments: Arguments, device: torch.device) -> _Plan | None:
         candidates = self._list_candidates(arguments, device)
-        labels, pinned = list(candidates), tuning.pin()
+        labels, fixed = list(candidates), tuning.fixed_choice()
         if (default := candidates[labels[0]]).programs <= 0:
             return None
-        untuned = not pinned and len(labels) > 1 and self._is_small(arguments)
-        if pinned or untuned:
-            choice = tuning.Choice(labels[pinned.tile % len(labels) if pinned else 0])
+        untuned = not fixed and len(labels) > 1 and self._is_small(arguments)
+        if fixed or untuned:
+            choice = tuning.Choice(labels[fixed.tile % len(labels) if fixed else 0])
         else:
             prepare = functools.partial(self._compile, default)
             trial = functools.partial(self._time_candidates, candidates, arguments, device)
@@ -241,7 +242,7 @@ class TritonKernel:
         changed = self.writes, self.updates, self.sums
         read = [n for n in (*self._pointers, *self._tuples) if all(n not in c for c in changed)]
         buffers = trials.Buffers(*(_tensors_in(arguments, names) for names in (read, *changed)))
-        return trials.compete({k: functools.partial(run, k) for k in candidates}, buffers)
+        return trials.check_and_time({k: functools.partial(run, k) for k in candidates}, buffers)
 
 
 def _load(compiled: Any) -> tuple[Callable[..., None], tuple]:

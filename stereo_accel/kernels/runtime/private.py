@@ -56,6 +56,7 @@ def _foreach(name: str) -> Callable[[Sequence[Tensor], Any], Any]:
 foreach_add_, foreach_copy_, foreach_mul_ = map(_foreach, ["add_", "copy_", "mul_"])
 foreach_sub, foreach_sub_ = map(_foreach, ["sub", "sub_"])
 
+# Without this, a `DataLoader` of scenes needs a `collate_fn`.
 collate_map = _find("torch.utils.data._utils.collate:default_collate_fn_map", {})
 
 # Ordinary tensors, and those that stand for them while a call is traced.
@@ -152,7 +153,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 COMPILED = "_orig_mod"  # the child of `torch.compile`'s wrapper, and so a prefix of its keys
 # Without those attributes every module counts as hooked, so it calls its children.
 _GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{kind}") for kind in HOOKS]
-_OPAQUE = None in _GLOBAL_HOOKS or bool(
+_HOOKS_UNKNOWN = None in _GLOBAL_HOOKS or bool(
     {CHILDREN, PARAMETERS, BUFFERS, *HOOKS} - {*vars(nn.Module())}
 )
 
@@ -161,7 +162,7 @@ def has_hooks(module: nn.Module) -> bool:
     # PyTorch 2.14's compiler guards these entries, but not the attributes, and so would reuse one
     # block's graph for another that has a hook. Older ones guard neither, and cannot trace `bool`.
     state = module.__dict__
-    return _OPAQUE or not not (  # noqa: SIM208
+    return _HOOKS_UNKNOWN or not not (  # noqa: SIM208
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -172,8 +173,8 @@ def has_hooks(module: nn.Module) -> bool:
 @constant_while_compiling
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules. The FLOP counter's hooks do not count."""
-    if _OPAQUE or not any(_GLOBAL_HOOKS):
-        return _OPAQUE
+    if _HOOKS_UNKNOWN or not any(_GLOBAL_HOOKS):
+        return _HOOKS_UNKNOWN
     owners = [getattr(hook, "__self__", None) for kind in _GLOBAL_HOOKS for hook in kind.values()]
     return not all(isinstance(owner, ModuleTracker) for owner in owners)
 
@@ -181,8 +182,3 @@ def has_global_hooks() -> bool:
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module inside `torch.compile`'s wrapper, if this is one."""
     return getattr(module, COMPILED, None)
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether `module.compile()` has been called on it."""
-    return getattr(module, "_compiled_call_impl", None) is not None

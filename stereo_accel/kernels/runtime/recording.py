@@ -21,9 +21,9 @@ from stereo_accel.kernels.runtime.private import Function
 from stereo_accel.kernels.runtime.recorder import Recorder
 from stereo_accel.kernels.runtime.snapshot import Snapshot
 
-MOST_SIGNATURES = 512  # that are remembered for one function
-MOST_MODULE_SIGNATURES = 32  # and for one module, whose recordings are far longer
-# The calls of one signature that try to record it. The first call tunes, and may be the only one.
+MAX_SIGNATURES = 512  # remembered for one function
+MAX_MODULE_SIGNATURES = 32  # and for one module, whose recordings are far longer
+# Which calls with one signature try to record. Not the first, which tunes and may be the only one.
 _ATTEMPTS = (2, 4, 16, 256)
 
 
@@ -34,7 +34,7 @@ class _Recording(NamedTuple):
 
 # For each signature, its recording or else how many calls it has had.
 Recordings = dict[tuple, _Recording | int]
-_by_module: Any = tuning.forgettable(weakref.WeakKeyDictionary())
+_by_module: Any = tuning.register_cache(weakref.WeakKeyDictionary())
 
 
 def enabled() -> bool:
@@ -49,13 +49,13 @@ def recorded(function: Function) -> Function:
     dtypes. It returns tensors or None, alone or in lists and tuples. A call that reads a tensor's
     values, or uses a tensor that it was not given, is not recorded.
     """
-    recordings: Recordings = tuning.forgettable({})
+    recordings: Recordings = tuning.register_cache({})
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         if not _may_replay(args):
             return function(*args)
-        if len(recordings) > MOST_SIGNATURES:
+        if len(recordings) > MAX_SIGNATURES:
             recordings.clear()
         return _call(function, args, recordings, [])
 
@@ -82,7 +82,7 @@ def replayed(
     ):
         return function(*args)
     recordings = _by_module.setdefault(modules[0], {})
-    if len(recordings) > MOST_MODULE_SIGNATURES:
+    if len(recordings) > MAX_MODULE_SIGNATURES:
         recordings.clear()
     signature = [function.__code__, torch.is_grad_enabled(), *map(id, modules)]
     return _call(function, args, recordings, signature, modules)

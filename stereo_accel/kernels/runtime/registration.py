@@ -19,9 +19,9 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 class Operator:
     """`stereo_accel::<name>`, which compilers, fake tensors and dispatch modes see as one operator.
 
-    PyTorch's dispatcher costs a Python operator tens of microseconds, so an ordinary eager call
-    goes around it. Backward passes are operators too, with no gradient of their own, so that a
-    second derivative raises instead of being silently wrong.
+    PyTorch's dispatcher costs a Python operator tens of microseconds, so an eager call goes
+    around it. Backward passes are operators too, with no gradient of their own, so that a second
+    derivative raises instead of being silently wrong.
     """
 
     def __init__(self, function: Callable[..., Any], mutates: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from stereo_accel.kernels.runtime.private import tree_leaves
 Runs = dict[str, Callable[[], Any]]
 Results = dict[str, list[float] | str]  # milliseconds in each round, or why it cannot win
 
-WARM_UP_SECONDS = 0.1  # an idle card needs a moment to raise its clocks
+WARM_UP_SECONDS = 0.1  # an idle GPU needs a moment to raise its clocks
 ROUNDS = 10
 # To replace the default, a candidate has to take at most this share of its time in so many rounds.
 MARGIN, ROUNDS_TO_WIN = 0.97, 8
@@ -36,7 +36,7 @@ class Buffers(NamedTuple):
     summed: Sequence[Tensor] = ()  # written, and equal only once their first axis is added up
 
 
-def compete(runs: Runs, buffers: Buffers) -> Results:
+def check_and_time(runs: Runs, buffers: Buffers) -> Results:
     """Time the runs whose values agree with those of the first that works."""
     # Through `.data`, as autograd would take a restored tensor for a changed one.
     stored = [tensor.data for tensor in (*buffers.written, *buffers.updated)]
@@ -67,7 +67,7 @@ def compete(runs: Runs, buffers: Buffers) -> Results:
                     failures[label] = DISAGREES
             except (torch.OutOfMemoryError, Inconclusive):
                 raise
-            except Exception as error:  # it does not compile, or does not fit this card
+            except Exception as error:  # it does not compile, or does not fit this GPU
                 failures[label] = f"{type(error).__name__}: {error}"[:200]
         expected = None
         return failures | time_in_turns({k: run for k, run in runs.items() if k not in failures})
@@ -87,7 +87,7 @@ def time_in_turns(runs: Runs) -> dict[str, list[float]]:
     events: dict[str, list[Any]] = {label: [] for label in runs}
     for index in range(ROUNDS):
         for label in reversed(runs) if index % 2 else runs:
-            # This empties the L2 cache, and keeps the card busy while the host queues the run.
+            # This empties the L2 cache, and keeps the GPU busy while the host queues the run.
             flushed.zero_().zero_()
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()

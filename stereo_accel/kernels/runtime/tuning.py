@@ -1,6 +1,7 @@
-"""Chooses among a kernel's tiles, or between a kernel and a library, by timing them on the card.
+"""Chooses among a kernel's tiles, or between a kernel and a library, by timing them on the GPU.
 
 `STEREO_ACCEL_TUNE=0` always takes the defaults, and `STEREO_ACCEL_TUNE=all` lifts the time limit.
+Timing a kernel's tiles, or a `Contest` between a kernel and a library, is called a trial.
 Triton's autotuner would not do: it never compares the candidates' results, and has no time limit.
 """
 
@@ -27,13 +28,13 @@ Arguments = dict[str, Any]
 
 # A process starts no more trials of a kind once they have taken this many seconds.
 BUDGET = {"tiles": 20.0, "contests": 10.0}
-# With no tensor this large, a launch leaves most of a card idle, and its time says little.
+# With no tensor this large, a launch leaves most of a GPU idle, and its time says little.
 SMALL_INPUT = 1 << 20
-PATIENCE = 100  # inconclusive trials of one kernel's tiles, after which this process gives up
-LIBRARY_SHAPES = 4  # for each key, that go to a library which compiles again for every shape
+MAX_INCONCLUSIVE = 100  # trials of one kernel's tiles, after which this process gives up
+MAX_LIBRARY_SHAPES = 4  # for each key, if the library compiles again for every shape
 
 
-class Pin(NamedTuple):
+class FixedChoice(NamedTuple):
     """A choice that is made without measuring. `library=None` is each contest's own default."""
 
     tile: int = 0
@@ -45,41 +46,41 @@ class Choice(NamedTuple):
     final: bool = True  # False if nothing could be timed just now, so a later call asks again
 
 
-_DEFAULTS = Pin()
-_forced: Pin | None = None
+_DEFAULTS = FixedChoice()
+_forced: FixedChoice | None = None
 _caches: list[Any] = []
 _lock = threading.RLock()  # one trial at a time, or they would time each other
 _pauses = _trial_count = 0
 
 
-def forgettable(cache: Any) -> Any:
-    """`cache`, which holds something that depends on this process's choices."""
+def register_cache(cache: Any) -> Any:
+    """Have `clear_caches` empty `cache`, whose contents depend on tuning's choices."""
     _caches.append(cache)
     return cache
 
 
-def forget() -> None:
+def clear_caches() -> None:
     """Drop this process's choices and renew its time limit. The choices on disk stay."""
     for cache in _caches:
         cache.clear()
 
 
-_seconds_spent = forgettable(Counter())
-_inconclusive_trials = forgettable(Counter())
+_seconds_spent = register_cache(Counter())
+_inconclusive_trials = register_cache(Counter())
 
 
 @contextmanager
 def forced(tile: int = 0, library: bool = False) -> Iterator[None]:
     """For tests: every kernel takes this candidate, and every contest this side."""
     global _forced
-    previous, _forced = _forced, Pin(tile, library)
+    previous, _forced = _forced, FixedChoice(tile, library)
     try:
         yield
     finally:
         _forced = previous
 
 
-def pin() -> Pin | None:
+def fixed_choice() -> FixedChoice | None:
     """Deterministic mode takes the defaults, as two runs might time two different winners."""
     deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
     return _forced or (_DEFAULTS if deterministic else None)
@@ -87,7 +88,7 @@ def pin() -> Pin | None:
 
 def settings() -> tuple:
     """The settings of the process that change what a call launches, besides autocast's."""
-    return pin(), backend.selected(), _library_settings()
+    return fixed_choice(), backend.selected(), _library_settings()
 
 
 def _library_settings() -> tuple:
@@ -135,7 +136,7 @@ def choose(
     card, key = card_of(device), f"{key}: {' | '.join(labels)}"
     # A trial's backward pass stays on this thread: autograd's own would wait for the lock forever.
     with _lock, torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
-        if (known := tuning_cache.find(card, key)) and known.winner in labels:
+        if (known := tuning_cache.load(card, key)) and known.winner in labels:
             return Choice(known.winner)
         if mode != "all" and _seconds_spent[kind] >= BUDGET[kind]:
             return Choice(default)  # nothing is cached, so the next process goes on from here
@@ -152,7 +153,8 @@ def choose(
         except trials.Inconclusive:
             # A contest's sides save different tensors, and checkpointing needs the same ones twice.
             _inconclusive_trials[key] += 1
-            return Choice(default, kind == "contests" or _inconclusive_trials[key] >= PATIENCE)
+            gives_up = _inconclusive_trials[key] >= MAX_INCONCLUSIVE
+            return Choice(default, final=gives_up or kind == "contests")
         except torch.OutOfMemoryError:  # a trial needs copies; a later process may have room
             return Choice(default)
         finally:
@@ -161,7 +163,7 @@ def choose(
             medians = {
                 k: r if isinstance(r, str) else statistics.median(r) for k, r in results.items()
             }
-            tuning_cache.keep(card, tuning_cache.Record(key, winner, medians))
+            tuning_cache.save(card, tuning_cache.Record(key, winner, medians))
         return Choice(winner or default)
 
 
@@ -175,7 +177,7 @@ def by_name(function: Callable[..., Any]) -> Callable[[Arguments], Any]:
 
 
 class Contest:
-    """Runs a kernel of ours or a library's, whichever is faster on this card.
+    """Runs a kernel of ours or a library's, whichever is faster on this GPU.
 
     Both take the same keywords, of which the first tensor gives the input's size. They change none,
     and return the same tensors. `key` and `library_by_default` take the keywords that they name.
@@ -198,25 +200,25 @@ class Contest:
         self.name, self.kernel, self.library = name, kernel, library
         self._key, self._library_by_default = by_name(key), by_name(library_by_default)
         self._compiles_per_shape = library_compiles_per_shape
-        self._winners, self._library_shapes = forgettable({}), forgettable({})
+        self._winners, self._library_shapes = register_cache({}), register_cache({})
 
     def __call__(self, **arguments: Any) -> Any:
         return (self.library if self.library_wins(arguments) else self.kernel)(**arguments)
 
     def library_wins(self, arguments: Arguments) -> bool:
-        pinned = pin()
-        if pinned is not None and pinned.library is not None:
-            return pinned.library
+        fixed = fixed_choice()
+        if fixed is not None and fixed.library is not None:
+            return fixed.library
         if backend.selected() == "kernel":
             return False
         first = next(value for value in arguments.values() if isinstance(value, Tensor))
-        if pinned is not None or first.numel() < SMALL_INPUT:
+        if fixed is not None or first.numel() < SMALL_INPUT:
             return self._library_by_default(arguments)
         key = first.device, self._key(arguments), _library_settings()
         winner = self._winners.get(key) or self._choose(key, arguments)
         if winner == "kernel" or not self._compiles_per_shape:
             return winner == "library"
-        if len(shapes := self._library_shapes.setdefault(key, set())) < LIBRARY_SHAPES:
+        if len(shapes := self._library_shapes.setdefault(key, set())) < MAX_LIBRARY_SHAPES:
             shapes.add(first.shape)
         return first.shape in shapes
 
@@ -226,7 +228,7 @@ class Contest:
             "kernel": functools.partial(self.kernel, **arguments),
         }
         labels = list(runs)[:: 1 if self._library_by_default(arguments) else -1]
-        trial = functools.partial(trials.compete, runs, trials.Buffers())
+        trial = functools.partial(trials.check_and_time, runs, trials.Buffers())
         choice = choose(
             "contests", f"{self.name} {key[1:]}", labels, key[0], runs[labels[0]], trial
         )

@@ -23,11 +23,11 @@ class Record(NamedTuple):
     results: dict[str, float | str]  # each candidate's milliseconds, or why it could not win
 
 
-def find(card: Card, key: str) -> Record | None:
+def load(card: Card, key: str) -> Record | None:
     return _read(_path(card, key))
 
 
-def keep(card: Card, record: Record) -> None:
+def save(card: Card, record: Record) -> None:
     path = _path(card, record.key)
     with suppress(OSError):  # without a cache, the next process only has to tune again
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,12 +36,12 @@ def keep(card: Card, record: Record) -> None:
         Path(file.name).replace(path)
 
 
-def kept(card: Card) -> list[Record]:
+def load_all(card: Card) -> list[Record]:
     return sorted(filter(None, map(_read, folder(card).glob("*.json"))))
 
 
 def folder(card: Card) -> Path:
-    """A choice holds for one card, one version of each library, and one source of the kernels."""
+    """A choice holds for one GPU, one version of each library, and one source of the kernels."""
     import triton
 
     libraries = f"torch {torch.__version__} cudnn {torch.backends.cudnn.version()}"

@@ -40,6 +40,7 @@ def record_backward(
         if passes := recorder.finish_backward(names, ready, SEGMENTS):
             keep(_replay_of(*passes, parameters, structure))
         recorder.complete = False  # a retained graph may come here again
+        del grads, upstream  # the paused generator lives as long as the outputs do
         yield
 
     return _attach(_Call(backward, 0, False), [parameters], outputs, [], structure)

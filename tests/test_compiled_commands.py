@@ -86,7 +86,6 @@ def test_training_agrees_with_the_cpu(recipe, weights, options, precision, pair,
     assert list((tmp_path / "cache").rglob("*.json"))
     expected_losses, expected_update = train("cpu", "fp32")
     error = (update - expected_update).norm() / expected_update.norm()
-    print(losses, expected_losses, error, sorted(set(kernels)))
     exact = precision == "fp32"
     assert len(losses) == 5
     assert losses == pytest.approx(expected_losses, rel=1e-3 if exact else 0.05)

@@ -1,38 +1,41 @@
 """Cost volumes over per-pixel hypotheses. The views are channels last, the volume in either layout.
 
 Tiles are `[pixels, groups, channels of a group]`. A concatenation or a difference has one channel
-in each group. Every pixel has its own shift, so the CUDA kernels' aligned windows do not apply.
+in each group. A step takes REPEATS such tiles of channels, which share the work on coordinates.
 """
 
 import triton
 import triton.language as tl
 
 from stereo_accel.kernels.disparity.sampled_volume import reference
-from stereo_accel.kernels.runtime.launch import Tile, cdiv, triton_kernel
+from stereo_accel.kernels.runtime.launch import Tile, cdiv, tiles_of, triton_kernel
+from stereo_accel.kernels.tiles.loads import load_without_conversion
 
 SMALLEST_SQUARE = tl.constexpr(reference.SMALLEST_SQUARE)
 
 
-def _channel_tile(GROUPS: int, SIZE: int) -> tuple[Tile, int]:
-    """Take up to 64 channels at a time, or 32 if that leaves no group over. Also count them."""
+def _channel_tile(GROUPS: int, SIZE: int, most: int, wanted: int) -> tuple[Tile, int]:
+    """Blocks of about `wanted` channels, up to `most` channels in a step. Also a block's width."""
     members = triton.next_power_of_2(SIZE)
-    block = min(max(64 // members, 1), max(triton.next_power_of_2(GROUPS), 16 // members))
-    if block * members == 64 and GROUPS % block * 2 == block:
-        block //= 2
-    return {"BLOCK": block, "MEMBERS": members}, block * members
+    block = min(max(wanted // members, 1), max(triton.next_power_of_2(GROUPS), 16 // members))
+    blocks = cdiv(GROUPS, block)
+    repeats = cdiv(blocks, cdiv(blocks, max(most // (block * members), 1)))
+    return {"BLOCK": block, "MEMBERS": members, "REPEATS": repeats}, block * members
 
 
-def _pixel_tiles(GROUPS: int, SIZE: int) -> list[Tile]:
-    tile, channels = _channel_tile(GROUPS, SIZE)
-    return [tile | {"PIXELS": min(size // channels, 64), "num_warps": 4} for size in (2048, 1024)]
+def _pixel_tiles(GROUPS: int, SIZE: int, KIND: str) -> list[Tile]:
+    wanted = 64 if GROUPS * SIZE > 160 else 32
+    repeats = (3, 1) if KIND == "cosine" else (5, 2)
+    tiles = [_channel_tile(GROUPS, SIZE, count * wanted, wanted) for count in repeats]
+    return [tile | {"PIXELS": 1024 // width, "num_warps": 4} for tile, width in tiles]
 
 
-def _row_tiles(GROUPS: int, SIZE: int) -> list[Tile]:
-    tile, channels = _channel_tile(GROUPS, SIZE)
-    if channels > 128:
-        return [tile | {"COLUMNS": 16, "PIXELS": 16, "num_warps": 8, "num_stages": 1}]
-    pixels = 32 if channels <= 64 else 16
-    return [tile | {"COLUMNS": 64, "PIXELS": pixels, "num_warps": 4, "num_stages": 3}]
+def _row_tiles(GROUPS: int, SIZE: int, KIND: str) -> list[Tile]:
+    """Few columns waste fewer products on zeros, and many share the pixels that they read."""
+    tile, width = _channel_tile(GROUPS, SIZE, 32 if KIND == "cosine" else 160, 32)
+    shapes = [(32, 2), (64, 4)][:: 1 if width > 16 else -1] if width <= 128 else [(16, 8)]
+    tile |= {"PIXELS": 16, "num_stages": 1}
+    return [tile | each for each in tiles_of(("COLUMNS", "num_warps"), *shapes)]
 
 
 @triton.jit
@@ -42,29 +45,33 @@ def _channels(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr,
+    REPEATS: tl.constexpr,
 ) -> tl.tuple:
-    """BLOCK groups from `first` on, their channels, and which of those channels exist."""
-    group, member = first + tl.arange(0, BLOCK)[None, :, None], tl.arange(0, MEMBERS)[None, None, :]
-    return group, group * SIZE + member, (group < GROUPS) & (member < SIZE)
+    """REPEATS blocks from group `first` on: `(groups, channels, real groups, real channels)`."""
+    blocks, member = (), tl.arange(0, MEMBERS)[None, None, :]
+    for i in tl.static_range(REPEATS):
+        group = first + i * BLOCK + tl.arange(0, BLOCK)[None, :, None]
+        exists = group < GROUPS if GROUPS % (BLOCK * REPEATS) else tl.full(group.shape, 1, tl.int1)
+        blocks += ((group, group * SIZE + member, exists, exists & (member < SIZE)),)
+    return blocks
 
 
 @triton.jit
 def _in_volume(
     image: tl.tensor,
     pixel: tl.tensor,
-    group: tl.tensor,
     depth: tl.tensor,
     area: tl.tensor,
     GROUPS: tl.constexpr,
     KIND: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ) -> tl.tuple:
-    """Offsets at level 0, and the strides to the next level and to a concatenation's right half."""
+    """The pixels' offsets, the strides of levels and of groups, and that to a concat's right half."""
     WIDE: tl.constexpr = 2 * GROUPS if KIND == "concat" else GROUPS
     if CHANNELS_LAST:
-        return (image * depth * area + pixel) * WIDE + group, area * WIDE, GROUPS
+        return (image * depth * area + pixel) * WIDE, (area * WIDE, 1), GROUPS
     else:
-        return (image * WIDE + group) * depth * area + pixel, area, GROUPS * area * depth
+        return image * WIDE * depth * area + pixel, (area, depth * area), GROUPS * area * depth
 
 
 @triton.jit
@@ -85,18 +92,25 @@ def _locate(disparity: tl.tensor, x: tl.tensor, width: tl.tensor, KIND: tl.const
 @triton.jit
 def _sample(
     row: tl.tensor,
-    live: tl.tensor,
+    exists: tl.tensor,
     column: tl.tensor,
     fraction: tl.tensor,
     width: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
-    """Interpolate the right view, and give its slope. `row` points at the channels of column 0."""
-    near = (column >= -1) & (column < width)
-    at = row + tl.where(near, column, 0.0).to(tl.int32) * CHANNELS
-    before = tl.load(at, live & near & (column >= 0), 0.0).to(tl.float32)
-    slope = tl.load(at + CHANNELS, live & near & (column < width - 1), 0.0).to(tl.float32) - before
-    return before + fraction * slope, slope
+    """Interpolate the right view, and give its slope. `row` points at the channels of column 0.
+
+    A neighbour outside the row is read at the border and weighs 0, which is cheaper than a mask.
+    """
+    sample, slope = 0.0, 0.0
+    for step in tl.static_range(2):
+        x = column + step
+        nearest = tl.where(x >= 0, tl.minimum(x, width - 1), 0.0)
+        value = tl.load(row + nearest.to(tl.int32) * CHANNELS, exists, 0.0).to(tl.float32)
+        real = tl.where(x == nearest, 1.0, 0.0)
+        sample = sample + value * (real * fraction) if step else value * (real * (1 - fraction))
+        slope = slope + value * real if step else value * -real
+    return sample, slope
 
 
 @triton.jit
@@ -106,19 +120,20 @@ def _inverse_length(sample: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _differentiate(
-    upstream: tl.tensor,
-    half: tl.tensor,
-    live: tl.tensor,
-    own: tl.tensor,
-    sample: tl.tensor,
-    SIZE: tl.constexpr,
-    KIND: tl.constexpr,
+def _load_level(
+    pixels: tl.tensor, stride: tl.tensor, live: tl.tensor, blocks: tl.tuple
 ) -> tl.tuple:
-    """Load one level of the volume's gradient, and pass it to the left pixels and the samples."""
-    grad = tl.load(upstream, live, 0.0)
+    """The volume's gradient at one level, for each block."""
+    return [tl.load(pixels + each[0] * stride, live & each[2], 0.0) for each in blocks]
+
+
+@triton.jit
+def _differentiate(
+    grad: tl.tensor, own: tl.tensor, sample: tl.tensor, SIZE: tl.constexpr, KIND: tl.constexpr
+) -> tl.tuple:
+    """The gradients of the left pixels and of the samples."""
     if KIND == "concat":
-        return grad, tl.load(upstream + half, live, 0.0)
+        return grad, grad
     elif KIND == "difference":
         return grad, -grad
     elif KIND == "correlation":
@@ -157,6 +172,7 @@ def sampled_volume_pixels(
     CHANNELS_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr,
+    REPEATS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
     """Walk over the hypotheses of a tile of left pixels.
@@ -167,48 +183,63 @@ def sampled_volume_pixels(
     tiles = tl.cdiv(area, PIXELS).to(tl.int32)
     image = (tl.program_id(0) // tiles).to(tl.int64)
     pixel = tl.program_id(0) % tiles * PIXELS + tl.arange(0, PIXELS)[:, None, None]
-    real, x = pixel < area, pixel % width
-    hypotheses = image * depth * area + pixel
-    for first in range(0, GROUPS, BLOCK):
-        group, channel, exists = _channels(first, GROUPS, SIZE, BLOCK, MEMBERS)
-        live, in_use = real & exists, real & (group < GROUPS)
-        here = (image * area + pixel) * CHANNELS + channel
-        own, row = tl.load(left + here, live, 0.0).to(tl.float32), right + (here - x * CHANNELS)
-        at, stride, half = _in_volume(image, pixel, group, depth, area, GROUPS, KIND, CHANNELS_LAST)
-        total, upcoming = tl.zeros_like(own), tl.load(disparities + hypotheses, real, 0.0)
+    at, stride, half = _in_volume(image, pixel, depth, area, GROUPS, KIND, CHANNELS_LAST)
+    real, pixel = pixel < area, tl.minimum(pixel, area - 1).to(tl.int32)
+    x, hypotheses = pixel % width, image * depth * area + pixel
+    here = (image * area + pixel) * CHANNELS
+    for first in range(0, GROUPS, BLOCK * REPEATS):
+        blocks = _channels(first, GROUPS, SIZE, BLOCK, MEMBERS, REPEATS)
+        owns = [tl.load(left + here + each[1], each[3], 0.0).to(tl.float32) for each in blocks]
+        totals = [tl.zeros_like(own) for own in owns]
+        upcoming = load_without_conversion(disparities + hypotheses)
         for level in range(depth):
             column, fraction, inside = _locate(upcoming, x, width, KIND)
             # Loading the next hypothesis early overlaps it with the loads that this one leads to.
-            following = disparities + (level + 1) * area + hypotheses
-            upcoming = tl.load(following, real & (level + 1 < depth), 0.0)
-            sample, slope = _sample(row, live, column, fraction, width, CHANNELS)
-            if upstream is None:
-                value = tl.where(inside, own, 0.0) if MASK_LEFT else own
+            following = disparities + tl.minimum(level + 1, depth - 1) * area + hypotheses
+            upcoming = load_without_conversion(following)
+            plane, updated, results, pull = at + level * stride[0], (), (), 0.0
+            if upstream is not None:
+                grads = _load_level(upstream + plane, stride[1], real, blocks)
                 if KIND == "concat":
-                    tl.store(volume + level * stride + half + at, sample, in_use)
-                elif KIND == "difference":
-                    value -= sample
+                    halves = _load_level(upstream + plane + half, stride[1], real, blocks)
+            for i in tl.static_range(REPEATS):
+                own, block = owns[i], blocks[i]
+                row = right + (here - x * CHANNELS) + block[1]
+                sample, slope = _sample(row, block[3], column, fraction, width, CHANNELS)
+                if upstream is None:
+                    value = tl.where(inside, own, 0.0) if MASK_LEFT else own
+                    if KIND == "difference":
+                        value -= sample
+                    elif KIND != "concat":
+                        value = tl.sum(own * sample, 2, keep_dims=True)
+                        value *= _inverse_length(sample) if KIND == "cosine" else 1 / SIZE
+                    results += ((value, sample),)
                 else:
-                    value = tl.sum(own * sample, 2, keep_dims=True)
-                    value *= _inverse_length(sample) if KIND == "cosine" else 1 / SIZE
-                    value = tl.where((column < -1) | (column >= width), 0.0, value)
-                tl.store(volume + level * stride + at, value, in_use)
+                    to_left, to_sample = _differentiate(grads[i], own, sample, SIZE, KIND)
+                    to_sample = halves[i] if KIND == "concat" else to_sample
+                    to_left = tl.where(inside, to_left, 0.0) if MASK_LEFT else to_left
+                    updated += (totals[i] + to_left,)
+                    pull += tl.sum(to_sample * slope, 2, keep_dims=True)
+            if upstream is None:
+                for i in tl.static_range(REPEATS):  # after all the loads, so that those overlap
+                    target = volume + plane + blocks[i][0] * stride[1]
+                    tl.store(target, results[i][0], real & blocks[i][2])
+                    if KIND == "concat":
+                        tl.store(target + half, results[i][1], real & blocks[i][2])
             else:
-                to_left, to_sample = _differentiate(
-                    upstream + level * stride + at, half, in_use, own, sample, SIZE, KIND
-                )
-                total += tl.where(inside, to_left, 0.0) if MASK_LEFT else to_left
-                if d_disparities is not None:
-                    pull = tl.sum(tl.sum(to_sample * slope, 2, keep_dims=True), 1, keep_dims=True)
-                    pull = tl.where(inside, pull, 0.0) if KIND == "cosine" else pull
-                    sums = d_disparities + level * area + hypotheses
-                    if GROUPS > BLOCK:
-                        pull -= tl.load(sums, real & (first > 0), 0.0)
-                        tl.debug_barrier()  # several threads read each sum, and one writes it
-                    tl.store(sums, -pull, real)
+                totals = updated
+            if d_disparities is not None:
+                pull = tl.sum(pull, 1, keep_dims=True)
+                pull = tl.where(inside, pull, 0.0) if KIND == "cosine" else pull
+                sums = d_disparities + level * area + hypotheses
+                if GROUPS > BLOCK * REPEATS:
+                    pull -= tl.load(sums, real & (first > 0), 0.0)
+                    tl.debug_barrier()  # several threads read each sum, and one writes it
+                tl.store(sums, -pull, real)
         if upstream is not None:
-            tl.store(d_left + here, total, live)
-            tl.debug_barrier()  # the next block of channels reads this one's sums
+            for i in tl.static_range(REPEATS):
+                tl.store(d_left + here + blocks[i][1], totals[i], real & blocks[i][3])
+            tl.debug_barrier()  # the next step reads this one's sums
 
 
 @triton.jit
@@ -234,9 +265,9 @@ def _sources(
 
 
 def _count_row_tiles(
-    batch: int, area: int, width: int, GROUPS: int, BLOCK: int, COLUMNS: int
+    batch: int, area: int, width: int, GROUPS: int, BLOCK: int, REPEATS: int, COLUMNS: int
 ) -> int:
-    return batch * area // max(width, 1) * cdiv(width, COLUMNS) * cdiv(GROUPS, BLOCK)
+    return batch * area // max(width, 1) * cdiv(width, COLUMNS) * cdiv(GROUPS, BLOCK * REPEATS)
 
 
 @triton_kernel(programs=_count_row_tiles, candidates=_row_tiles, writes=("d_right",))
@@ -255,6 +286,7 @@ def sampled_volume_right_gradient(
     CHANNELS_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
     MEMBERS: tl.constexpr,
+    REPEATS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
@@ -264,45 +296,56 @@ def sampled_volume_right_gradient(
     the transposed matrix in registers, and multiplies the samples' gradients by them.
     """
     CHANNELS: tl.constexpr = GROUPS * SIZE
-    blocks, tiles, height = tl.cdiv(GROUPS, BLOCK), tl.cdiv(width, COLUMNS), area // width
-    block, tile = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    steps, tiles, height = tl.cdiv(GROUPS, BLOCK * REPEATS), tl.cdiv(width, COLUMNS), area // width
+    step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
     line, first = (tile // tiles).to(tl.int64), tile % tiles * COLUMNS
     image, origin = line // height, line % height * width
-    group, channel, exists = _channels(block * BLOCK, GROUPS, SIZE, BLOCK, MEMBERS)
-    hypotheses, row = disparities + image * depth * area + origin, line * width * CHANNELS + channel
+    blocks = _channels(step * BLOCK * REPEATS, GROUPS, SIZE, BLOCK, MEMBERS, REPEATS)
+    hypotheses, row = disparities + image * depth * area + origin, line * width * CHANNELS
     dtype: tl.constexpr = d_right.dtype.element_ty
     targets = tl.arange(0, COLUMNS)
 
-    total = tl.zeros((COLUMNS, BLOCK * MEMBERS), tl.float32)
+    totals = [tl.zeros((COLUMNS, BLOCK * MEMBERS), tl.float32) for _ in blocks]
     start, stop = _sources(hypotheses, first - 1, first + COLUMNS, area, depth, width)
     for source in range(start, stop, PIXELS):
         across = source + tl.arange(0, PIXELS)
         x = across[:, None, None]
-        live, in_use = (x < stop) & exists, (x < stop) & (group < GROUPS)
-        own = tl.load(left + row + x * CHANNELS, live, 0.0).to(tl.float32)
-        at, stride, half = _in_volume(
-            image, origin + x, group, depth, area, GROUPS, KIND, CHANNELS_LAST
-        )
+        owns = [
+            tl.load(left + row + x * CHANNELS + each[1], (x < stop) & each[3], 0.0)
+            for each in blocks
+        ]
+        at, stride, half = _in_volume(image, origin + x, depth, area, GROUPS, KIND, CHANNELS_LAST)
+        pixels = upstream + at + (half if KIND == "concat" else 0)
+        # Triton does not pipeline loads as narrow as these, so each level loads the next one's.
+        grads = _load_level(pixels, stride[1], x < stop, blocks)
+        upcoming = hypotheses + tl.minimum(across, stop - 1)
+        disparity = load_without_conversion(upcoming)
         for level in range(depth):
-            disparity = tl.load(hypotheses + level * area + across, across < stop, 0.0)
-            position, sample = (across - first) - disparity, own
+            position = (across - first) - disparity
             if KIND == "cosine":
-                column, fraction, _ = _locate(disparity, across, width, KIND)
+                column, fraction, _inside = _locate(disparity, across, width, KIND)
                 position = (column - first) + fraction
-                sample, _slope = _sample(
-                    right + row,
-                    live,
-                    column[:, None, None],
-                    fraction[:, None, None],
-                    width,
-                    CHANNELS,
-                )
-            _to_left, to_sample = _differentiate(
-                upstream + level * stride + at, half, in_use, own, sample, SIZE, KIND
-            )
-            weights = tl.maximum(1 - tl.abs(position[None, :] - targets[:, None]), 0.0)
-            terms = to_sample.to(dtype).reshape(PIXELS, BLOCK * MEMBERS)
-            total = tl.dot(weights.to(dtype), terms, total, input_precision="tf32x3")
+                column, fraction = column[:, None, None], fraction[:, None, None]
+            terms = ()
+            for i in tl.static_range(REPEATS):
+                own = owns[i].to(tl.float32)
+                sample = own
+                if KIND == "cosine":
+                    its = right + row + blocks[i][1]
+                    sample = _sample(its, blocks[i][3], column, fraction, width, CHANNELS)[0]
+                term = _differentiate(grads[i], own, sample, SIZE, KIND)[1]
+                terms += (term.to(dtype).reshape(PIXELS, BLOCK * MEMBERS),)
+            following = tl.minimum(level + 1, depth - 1)
+            grads = _load_level(pixels + following * stride[0], stride[1], x < stop, blocks)
+            disparity = load_without_conversion(upcoming + following * area)
+            weights = tl.maximum(1 - tl.abs(position[None, :] - targets[:, None]), 0.0).to(dtype)
+            updated = ()
+            for i in tl.static_range(REPEATS):
+                updated += (tl.dot(weights, terms[i], totals[i], input_precision="tf32x3"),)
+            totals = updated
     target = first + targets[:, None, None]
-    result = total.reshape(COLUMNS, BLOCK, MEMBERS)
-    tl.store(d_right + row + target * CHANNELS, result, (target < width) & exists)
+    for i in tl.static_range(REPEATS):
+        pointers = d_right + row + target * CHANNELS + blocks[i][1]
+        tl.store(
+            pointers, totals[i].reshape(COLUMNS, BLOCK, MEMBERS), (target < width) & blocks[i][3]
+        )

@@ -6,6 +6,7 @@ from stereo_accel.nn.dense_block import ResidualDenseBlock
 from stereo_accel.nn.fusion import FusedSequential
 from stereo_accel.nn.naf import SCAM, NAFBlock
 from stereo_accel.nn.parallax import ParallaxAttention
+from stereo_accel.nn.position import PositionBias
 from stereo_accel.nn.volume import CostVolume, SoftArgmin
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ParallaxAttention",
     "PatchAttention",
     "PixelAttention",
+    "PositionBias",
     "ResidualDenseBlock",
     "SoftArgmin",
 ]

@@ -16,6 +16,7 @@ from stereo_accel.kernels.restoration.tiling import TILE_PIXELS, in_tiles, worth
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import (
     check_channels,
+    check_heads,
     check_positive,
     check_rank,
     check_views,
@@ -23,6 +24,7 @@ from stereo_accel.kernels.runtime.checks import (
 from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.kernels.runtime.precision import compute_dtype
 from stereo_accel.nn.pairs import join_views, split_views
+from stereo_accel.nn.position import PositionBias
 from stereo_accel.nn.stock import Stock, is_plain
 from stereo_accel.ops import epipolar_attention, patch_attention
 
@@ -32,7 +34,7 @@ def _call(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 class AttentionBlock(nn.Module):
-    """One-head attention and an MLP, each after a LayerNorm and added to its input.
+    """Attention and an MLP, each after a LayerNorm and added to its input.
 
     A call takes `[B, channels, H, W]`, and returns the same shape and layout.
 
@@ -41,6 +43,8 @@ class AttentionBlock(nn.Module):
         patch: The side of the tiles that attention runs in, or None for rows.
         cross: Whether keys and values come from the other view. The batch is then the left views
             followed by the right.
+        heads: The number of attention heads.
+        max_offset: For rows, adds a `PositionBias`. Across views, it is indexed by the disparity.
 
     Example:
         >>> block = sa.nn.PixelAttention(8).blocks[0]
@@ -48,10 +52,19 @@ class AttentionBlock(nn.Module):
         torch.Size([2, 8, 3, 5])
     """
 
-    def __init__(self, channels: int, *, patch: int | None, cross: bool) -> None:
+    def __init__(
+        self,
+        channels: int,
+        *,
+        patch: int | None,
+        cross: bool,
+        heads: int = 1,
+        max_offset: int | None = None,
+    ) -> None:
         super().__init__()
-        check_positive(channels=channels)
-        self.channels, self.patch, self.cross = channels, patch, cross
+        check_heads(channels, heads)
+        self.channels, self.patch, self.cross, self.heads = channels, patch, cross, heads
+        self.position_bias = None if max_offset is None else PositionBias(heads, max_offset)
         self.norm1 = nn.LayerNorm(channels, EPS)
         self.qkv = nn.Linear(channels, 3 * channels)
         self.out = nn.Linear(channels, channels)
@@ -81,7 +94,8 @@ class AttentionBlock(nn.Module):
             raise ValueError(f"x must hold both views, so an even batch, got {list(both.shape)}")
         if self.patch is not None:
             check_positive(patch=self.patch)
-        if (parameters := self._stock.read(self)) is None:
+        fusable = self.heads == 1 and self.position_bias is None
+        if not fusable or (parameters := self._stock.read(self)) is None:
             return None
         check_parameters(both, parameters[2])
         return Block(parameters, self.patch, self.cross)
@@ -94,13 +108,19 @@ class AttentionBlock(nn.Module):
     def _layer_by_layer(self, both: Tensor, apply: Callable[..., Tensor] = _call) -> Tensor:
         x = both.permute(0, 2, 3, 1)
         query, key, value = apply(self.qkv, self.norm1(x)).permute(0, 3, 1, 2).chunk(3, 1)
+        half = x.shape[0] // 2
         if self.cross:
-            half = x.shape[0] // 2
             key, value = (torch.cat([t[half:], t[:half]]) for t in (key, value))
-        if self.patch is None:
-            attended = epipolar_attention(query, key, value)
+        rows = partial(epipolar_attention, heads=self.heads)
+        bias = None if self.position_bias is None else self.position_bias(x.shape[2])
+        if self.patch is not None:
+            attended = patch_attention(query, key, value, patch=self.patch, heads=self.heads)
+        elif self.cross and bias is not None:  # a disparity is the opposite offset in each view
+            left = rows(query[:half], key[:half], value[:half], bias=bias)
+            right = rows(query[half:], key[half:], value[half:], bias=bias.flip(1))
+            attended = torch.cat([left, right])
         else:
-            attended = patch_attention(query, key, value, patch=self.patch)
+            attended = rows(query, key, value, bias=bias)
         x = x + apply(self.out, attended.permute(0, 2, 3, 1))
         x = x + apply(self.narrow, self.activation(apply(self.widen, self.norm2(x))))
         return in_layout_of(both, x.permute(0, 3, 1, 2))
@@ -133,11 +153,11 @@ class AttentionBlocks(nn.Sequential):
 
 
 class _TwoBlocks(nn.Module):
-    def __init__(self, channels: int, patch: int | None, crosses: tuple[bool, bool]) -> None:
+    def __init__(self, channels: int, crosses: tuple[bool, bool], **options: Any) -> None:
         super().__init__()
         self.channels = channels
         self.blocks = AttentionBlocks(
-            *(AttentionBlock(channels, patch=patch, cross=cross) for cross in crosses)
+            *(AttentionBlock(channels, cross=cross, **options) for cross in crosses)
         )
 
     def forward(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,6 +173,7 @@ class PatchAttention(_TwoBlocks):
     Args:
         channels: Of each view.
         patch: A patch's side. One that the image's edge cuts attends to its real pixels.
+        heads: The number of attention heads. With several, the per-pixel layers are not fused.
 
     Example:
         >>> left, right = sa.nn.PatchAttention(8, patch=4)(*torch.rand(2, 1, 8, 5, 6))
@@ -160,9 +181,9 @@ class PatchAttention(_TwoBlocks):
         torch.Size([1, 8, 5, 6])
     """
 
-    def __init__(self, channels: int, patch: int = 16) -> None:
+    def __init__(self, channels: int, patch: int = 16, *, heads: int = 1) -> None:
         check_positive(patch=patch)
-        super().__init__(channels, patch, crosses=(False, True))
+        super().__init__(channels, (False, True), patch=patch, heads=heads)
 
 
 class PixelAttention(_TwoBlocks):
@@ -172,6 +193,9 @@ class PixelAttention(_TwoBlocks):
 
     Args:
         channels: Of each view.
+        heads: The number of attention heads.
+        max_offset: Gives each block a `PositionBias` over offsets up to this. With it or with
+            several heads, the per-pixel layers are not fused.
 
     Example:
         >>> left, right = sa.nn.PixelAttention(8)(*torch.rand(2, 1, 8, 5, 6))
@@ -179,5 +203,5 @@ class PixelAttention(_TwoBlocks):
         torch.Size([1, 8, 5, 6])
     """
 
-    def __init__(self, channels: int) -> None:
-        super().__init__(channels, None, crosses=(True, False))
+    def __init__(self, channels: int, *, heads: int = 1, max_offset: int | None = None) -> None:
+        super().__init__(channels, (True, False), patch=None, heads=heads, max_offset=max_offset)

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from stereo_accel.kernels.restoration.naf import naf_chain
 from stereo_accel.kernels.restoration.naf.reference import local_mean
 from stereo_accel.kernels.restoration.naf.weights import BLOCK_TENSORS, EPS, SCAM_TENSORS
-from stereo_accel.kernels.runtime.checks import check_positive, check_rank, check_views
+from stereo_accel.kernels.runtime.checks import check_heads, check_positive, check_rank, check_views
 from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.nn.norm import LayerNorm2d
 from stereo_accel.nn.pairs import join_views, split_views
+from stereo_accel.nn.position import PositionBias
 from stereo_accel.nn.stock import Stock
 from stereo_accel.ops import stereo_attention
 
@@ -111,6 +112,9 @@ class SCAM(nn.Module):
 
     Args:
         channels: The width of the features.
+        heads: The number of attention heads.
+        max_offset: Adds a `PositionBias` over disparities up to this. With it or with several
+            heads, the per-pixel layers are called around `stereo_attention`'s kernels.
 
     Example:
         >>> left, right = sa.nn.SCAM(8)(torch.rand(1, 8, 4, 12), torch.rand(1, 8, 4, 12))
@@ -118,10 +122,11 @@ class SCAM(nn.Module):
         torch.Size([1, 8, 4, 12])
     """
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, heads: int = 1, max_offset: int | None = None) -> None:
         super().__init__()
-        check_positive(channels=channels)
-        self.channels = channels
+        check_heads(channels, heads)
+        self.channels, self.heads = channels, heads
+        self.position_bias = None if max_offset is None else PositionBias(heads, max_offset)
         self.norm_l, self.norm_r = LayerNorm2d(channels, EPS), LayerNorm2d(channels, EPS)
         self.l_proj1, self.r_proj1 = (nn.Conv2d(channels, channels, 1) for _ in range(2))
         self.beta, self.gamma = _zero_gain(channels), _zero_gain(channels)
@@ -130,7 +135,7 @@ class SCAM(nn.Module):
 
     def fused_tensors(self) -> list[Tensor] | None:
         """What `naf_chain` takes of this SCAM, or None if its layers have been edited."""
-        return self._stock.read(self)
+        return self._stock.read(self) if self.heads == 1 and self.position_bias is None else None
 
     def forward(
         self, x_l: Tensor, x_r: Tensor, *, queries: list[Queries] | None = None
@@ -147,9 +152,11 @@ class SCAM(nn.Module):
             views = split_views(both, x_l)
         else:
             pair = [self.l_proj1(self.norm_l(x_l)), self.r_proj1(self.norm_r(x_r))]
-            to_left, to_right = stereo_attention(
-                pair[0], pair[1], self.l_proj2(x_l), self.r_proj2(x_r)
-            )
+            values = self.l_proj2(x_l), self.r_proj2(x_r)
+            bias = None if self.position_bias is None else self.position_bias(x_l.shape[3])
+            if queries is not None and (self.heads > 1 or bias is not None):
+                raise ValueError("the consistency loss needs SCAMs with one head and no bias")
+            to_left, to_right = stereo_attention(*pair, *values, heads=self.heads, bias=bias)
             views = (
                 in_layout_of(x_l, x_l + self.beta * to_left),
                 in_layout_of(x_l, x_r + self.gamma * to_right),

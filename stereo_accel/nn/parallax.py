@@ -12,11 +12,11 @@ from stereo_accel.kernels.attention.match_statistics import (
     suits_stored_maps,
 )
 from stereo_accel.kernels.attention.match_statistics.reference import agreement_of
-from stereo_accel.kernels.attention.softmax import epipolar_attention, stereo_attention
 from stereo_accel.kernels.attention.valid_mask import valid_mask
 from stereo_accel.kernels.runtime.checks import check_alike, check_positive, check_views
 from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.kernels.runtime.precision import at_least_float32, autocast
+from stereo_accel.ops import epipolar_attention, stereo_attention
 
 # biPAM matches on the outputs of this many earlier blocks, which it keeps in separate groups.
 LEVELS = 4

@@ -42,9 +42,8 @@ def epipolar_attention(
         torch.Size([1, 16, 4, 32])
     """
     tensors = _checked(heads, bias, query=query, key=key, value=value)
-    return softmax.epipolar_attention(
-        *tensors, scale=scale, disparities=disparities, heads=int(heads), bias=bias
-    )
+    (out,) = softmax.along_rows("epipolar_attention", tensors, scale, disparities, int(heads), bias)
+    return out
 
 
 def stereo_attention(
@@ -88,9 +87,8 @@ def stereo_attention(
         value_left=value_left,
         value_right=value_right,
     )
-    return softmax.stereo_attention(
-        *tensors, scale=scale, disparities=disparities, heads=int(heads), bias=bias
-    )
+    results = softmax.along_rows("stereo_attention", tensors, scale, disparities, int(heads), bias)
+    return results[0], results[1]
 
 
 def patch_attention(
@@ -120,23 +118,22 @@ def patch_attention(
         >>> sa.ops.patch_attention(query, key, value, patch=8, heads=2).shape
         torch.Size([1, 16, 20, 20])
     """
-    tensors = _checked(heads, None, query=query, key=key, value=value)
+    query, key, value = _checked(heads, None, query=query, key=key, value=value)
     check_positive(patch=patch)
-    return softmax.patch_attention(*tensors, patch=int(patch), heads=int(heads), scale=scale)
+    return softmax.patch_attention(query, key, value, int(patch), int(heads), scale)
 
 
 def _checked(heads: int, bias: Tensor | None, **tensors: Tensor) -> list[Tensor]:
-    """Check the two tensors that give the scores, followed by the values."""
+    """Check the two tensors that give the scores, followed by the values, and autocast them."""
     check_positive(heads=heads)
     check_rank("BCHW", **tensors)
-    given = list(tensors.values())
+    given = autocast(*tensors.values())
     kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in given]
     if torch.compiler.is_compiling() or kinds.count(kinds[0]) < len(kinds):
-        cast: list[Any] = list(zip(tensors, autocast(*given), strict=True))
+        cast: list[Any] = list(zip(tensors, given, strict=True))
         check_alike(**dict(cast[:2]))
         check_alike(**dict(cast[2:]))
         check_alike(channels=False, **dict(cast[1:3]))
-        given = [tensor for _, tensor in cast]
     for name, (shape, _, _) in zip(tensors, kinds, strict=True):
         if shape[1] == 0:
             raise ValueError(f"{name} has no channels: {list(shape)}")

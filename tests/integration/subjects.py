@@ -38,6 +38,10 @@ def lookup(scores, x):
     return sa.ops.correlation_lookup([scores.permute(0, 2, 3, 1)], x + 3, 1)
 
 
+def likeliest(cost, values):
+    return sa.ops.soft_argmin(cost, values=values, top_k=2)
+
+
 # Name: how to build it, and the channels of each input.
 SUBJECTS = {
     "epipolar_attention": (operator(sa.ops.epipolar_attention), [8, 8, 3]),
@@ -48,7 +52,10 @@ SUBJECTS = {
     "convex_upsample": (operator(sa.ops.convex_upsample, factor=2), [1, 36]),
     "stereo_consistency": (operator(sa.losses.stereo_consistency), [8, 8, 3, 3]),
     "CostVolume": (module(lambda: sa.nn.CostVolume(3, kind="correlation", groups=2)), [8, 8]),
+    "sampled volume": (operator(sa.ops.cost_volume, kind="correlation", groups=2), [8, 8, 3]),
     "SoftArgmin": (module(sa.nn.SoftArgmin), [5]),
+    "likeliest hypotheses": (operator(likeliest), [5, 5]),
+    "biased SCAM": (module(lambda: sa.nn.SCAM(8, heads=2, max_offset=2)), [8, 8]),
     "ConvNorm2d": (module(lambda: sa.nn.ConvNorm2d(8, 8, activation=nn.LeakyReLU(0.5))), [8, 8]),
     "NAFBlock": (module(lambda: sa.nn.NAFBlock(8)), [8]),
     "SCAM": (module(lambda: sa.nn.SCAM(8)), [8, 8]),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import stereo_accel as sa
 from stereo_accel.kernels.attention.softmax import op, reference
-from tests.support.parity import DEVICE, DTYPES, assert_matches_reference, randn
+from tests.support.parity import DEVICE, DTYPES, assert_matches_reference, randn, randomised
 
 
 def by_definition(query, key, value, scale, disparities=None, bias=None):
@@ -79,6 +79,39 @@ def test_kernels_with_heads_and_a_learned_bias(name, shape, heads, band, dtype):
     features = [randn(*shape, dtype=dtype) for _ in range(3 + stereo)]
     ran = [f"{name}_backward" if stereo else "attention_backward"]
     assert_matches_reference(attend, *features, randn(2 * shape[3] - 1, heads).T, ran=ran)
+
+
+def test_a_position_bias_repeats_its_outermost_entries():
+    bias = sa.nn.PositionBias(1, 2)
+    bias.weight.data[0] = torch.arange(5)
+    assert bias(2).tolist() == [[1, 2, 3]]
+    assert bias(5).tolist() == [[0, 0, 0, 1, 2, 3, 4, 4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (sa.nn.SCAM, {"heads": 2}),
+        (sa.nn.SCAM, {"max_offset": 2}),
+        (sa.nn.PixelAttention, {"heads": 2}),
+        (sa.nn.PixelAttention, {"max_offset": 2}),
+        (sa.nn.PatchAttention, {"heads": 2}),
+    ],
+)
+def test_modules_pass_on_their_heads_and_bias(module, options):
+    changed, standard = randomised(module(8, **options)), module(8).to(DEVICE)
+    standard.load_state_dict(changed.state_dict(), strict=False)
+    for name, parameter in changed.named_parameters():
+        if "position_bias" in name:
+            parameter.data.normal_()
+    views = randn(1, 8, 1, 5), randn(1, 8, 1, 5)
+    with sa.backend("kernel"):
+        result = changed(*views)
+    with sa.backend("reference"):
+        torch.testing.assert_close(result, changed(*views), atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(result[0], standard(*views)[0], atol=1e-3)
+    with pytest.raises(ValueError, match="heads=3 must divide the 8 channels"):
+        module(8, heads=3)
 
 
 def test_an_infinite_bias_masks_like_a_band_and_one_result_may_go_unused():

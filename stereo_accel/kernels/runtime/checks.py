@@ -49,6 +49,12 @@ def check_positive(**values: int) -> None:
             raise ValueError(f"{name} must be a positive integer, got {value!r}")
 
 
+def check_heads(channels: int, heads: int) -> None:
+    check_positive(channels=channels, heads=heads)
+    if channels % heads:
+        raise ValueError(f"heads={heads} must divide the {channels} channels")
+
+
 def disparity_range(disparities: int | range) -> range:
     """The non-empty range that a count or a range stands for."""
     if not isinstance(disparities, int | range | Integral):

@@ -1,20 +1,26 @@
 """Which dtype an operator computes in."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
 
+def _autocasting(tensor: Tensor) -> bool:
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """Autocast's dtype where it applies to `tensor`, otherwise the tensor's own."""
-    device = "cuda" if tensor.is_cuda else tensor.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
+    if _autocasting(tensor) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
     return tensor.dtype
 
 
 def autocast(*features: Tensor) -> list[Tensor]:
     """Cast features as autocast casts a convolution's inputs."""
-    if features[0].is_cuda and not torch.is_autocast_enabled("cuda"):
+    if not _autocasting(features[0]):
         return list(features)
     return [feature.to(compute_dtype(feature)) for feature in features]
 
@@ -24,8 +30,8 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def without_autocast(like: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+def without_autocast(like: Tensor) -> AbstractContextManager:
+    return torch.autocast(like.device.type, enabled=False) if _autocasting(like) else nullcontext()
 
 
 def dot_precision(dtype: torch.dtype, *, convolution: bool = False) -> str:

@@ -22,47 +22,14 @@ from stereo_accel.kernels.runtime.tuning import SMALL_INPUT, Contest
 Rows = Callable[[Sequence[Tensor], float, range | None, int, Tensor | None], Sequence[Tensor]]
 
 
-def epipolar_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float | None = None,
-    disparities: int | range | None = None,
-    heads: int = 1,
-    bias: Tensor | None = None,
-) -> Tensor:
-    tensors = autocast(query, key, value)
-    (out,) = _along_rows("epipolar_attention", tensors, scale, disparities, heads, bias)
-    return in_layout_of(query, out)
-
-
-def stereo_attention(
-    query_left: Tensor,
-    query_right: Tensor,
-    value_left: Tensor,
-    value_right: Tensor,
-    *,
-    scale: float | None = None,
-    disparities: int | range | None = None,
-    heads: int = 1,
-    bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    tensors = autocast(query_left, query_right, value_left, value_right)
-    left, right = _along_rows("stereo_attention", tensors, scale, disparities, heads, bias)
-    return in_layout_of(query_left, left), in_layout_of(query_right, right)
+def stereo_attention(*tensors: Tensor, scale: float | None = None) -> Sequence[Tensor]:
+    """For the layers beside this package, which have checked their two queries and two values."""
+    return along_rows("stereo_attention", autocast(*tensors), scale)
 
 
 def patch_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    patch: int = 16,
-    heads: int = 1,
-    scale: float | None = None,
+    query: Tensor, key: Tensor, value: Tensor, patch: int, heads: int, scale: float | None
 ) -> Tensor:
-    query, key, value = autocast(query, key, value)
     scale = _scale(scale, query.shape[1] // heads)
     limit = channel_limit(query, value, heads=heads) or _patch_limit(patch, query, key, value)
     if use_kernel("patch_attention", query, limit=limit):
@@ -81,14 +48,14 @@ def _patch_limit(patch: int, *tensors: Tensor) -> str | None:
     return None
 
 
-def _along_rows(
+def along_rows(
     name: str,
     tensors: list[Tensor],
     scale: float | None,
-    disparities: int | range | None,
-    heads: int,
-    bias: Tensor | None,
-) -> Sequence[Tensor]:
+    disparities: int | range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
     """One direction for three tensors, and both for four."""
     query, value = tensors[0], tensors[-1]
     scale, band = _scale(scale, query.shape[1] // heads), _band(disparities)
@@ -97,7 +64,8 @@ def _along_rows(
         training = wants_gradient(*tensors)
         call = {"query": query, "tensors": tensors, "scale": scale, "heads": heads}
         ours = not _OURS_OR_SDPA.library_wins(call | {"training": training})
-    return (_by_kernel if ours else reference.along_rows)(tensors, scale, band, heads, bias)
+    results = (_by_kernel if ours else reference.along_rows)(tensors, scale, band, heads, bias)
+    return tuple([in_layout_of(tensors[index], out) for index, out in enumerate(results)])
 
 
 def _by_kernel(

@@ -1,7 +1,6 @@
 """The definition of the cost volumes, in plain PyTorch."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import torch
@@ -52,23 +51,30 @@ def _filled(
     left: Tensor, right: Tensor, levels: range, kind: str, groups: int, masked: bool
 ) -> Tensor:
     """Written in place, with no second copy. Autograd would copy it whole for every level."""
-    volume, width = empty_volume(left, len(levels), kind, groups), left.shape[3]
+    volume = empty_volume(left, len(levels), kind, groups)
+    overlaps = list(_overlaps(levels, left.shape[3]))
     if masked:
         volume.zero_()
     else:
         volume.copy_(_compare(left, torch.zeros_like(right), kind, groups)[:, :, None])
-    parts = [(left, right, volume)]
-    if kind == "correlation" and left.is_cpu and not is_channels_last(left):
-        size = left.shape[1] // groups  # a few groups at a time stay in the cache over all levels
-        count = max(CACHED_ELEMENTS * groups // max(4 * left.numel(), 1), 1)
-        views = (view.split(count * size, 1) for view in (left, right))
-        parts = list(zip(*views, volume.split(count, 1), strict=True))
-    for (left, right, part), (level, here, there) in product(parts, _overlaps(levels, width)):
-        plane, channels = part[:, :, level, :, here], left.shape[1]
-        if kind == "concat":  # straight into place, without a joined copy
-            plane[:, :channels], plane[:, channels:] = left[..., here], right[..., there]
+    if kind == "correlation":
+        size = left.shape[1] // groups
+        views = (at_least_float32(left) / size, at_least_float32(right))
+        # A few groups at a time stay in the cache over all levels.
+        cached = max(CACHED_ELEMENTS * groups // max(2 * left.numel(), 1), 1)
+        count = cached if left.is_cpu and not is_channels_last(left) else groups
+        split = [view.unflatten(1, (groups, size)).split(count, 1) for view in views]
+        for own, other, part in zip(*split, volume.split(count, 1), strict=True):
+            for level, here, there in overlaps:
+                part[:, :, level, :, here] = (own[..., here] * other[..., there]).sum(2)
+        return volume
+    first, second = volume[:, : left.shape[1]], volume[:, left.shape[1] :]
+    for level, here, there in overlaps:
+        if kind == "concat":
+            first[:, :, level, :, here] = left[..., here]
+            second[:, :, level, :, here] = right[..., there]
         else:
-            plane.copy_(_compare(left[..., here], right[..., there], kind, part.shape[1]))
+            volume[:, :, level, :, here] = left[..., here] - right[..., there]
     return volume
 
 

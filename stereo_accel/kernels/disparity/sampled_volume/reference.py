@@ -21,44 +21,43 @@ def sampled_volume(
     left: Tensor, right: Tensor, disparities: Tensor, kind: str, groups: int, mask_left: bool
 ) -> Tensor:
     """For a cosine, each group of `left` must already have unit length."""
-    padded = F.pad(at_least_float32(right), (2, 2)).flatten(2).contiguous()
-    compare = partial(
-        _compare, kind, groups, mask_left, at_least_float32(left).contiguous(), padded
-    )
+    own, other = (at_least_float32(view).permute(0, 2, 3, 1) for view in (left, right))
+    padded = F.pad(other, (0, 0, 2, 2)).contiguous().flatten(0, 2)
+    compare = partial(_compare, kind, groups, mask_left, own.contiguous()[:, None], padded)
     if tracing():
-        return in_layout_of(left, compare(disparities).to(left.dtype))
+        return in_layout_of(left, compare(disparities).to(left.dtype).movedim(4, 1))
     if left.numel() * disparities.shape[1] > SAVED_SAMPLES and torch.is_grad_enabled():
         compare = partial(checkpoint, compare, use_reentrant=False, preserve_rng_state=False)
     chunks = disparities.split(max(CACHED_SAMPLES // max(left.numel(), 1), 1), 1)
     parts = [compare(chunk).to(left.dtype) for chunk in chunks]
-    return in_layout_of(left, parts[0] if len(parts) == 1 else torch.cat(parts, 2))
+    return in_layout_of(left, (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).movedim(4, 1))
 
 
 def _compare(
     kind: str, groups: int, mask_left: bool, left: Tensor, padded: Tensor, disparities: Tensor
 ) -> Tensor:
-    """`padded` is the right view with two zeros at each end of every row, as `[B, C, pixels]`."""
-    batch, channels, height, width = left.shape
+    """`padded` is the right view with two zeros at each end of every row, as `[pixels, C]`."""
+    batch, _, height, width, channels = left.shape
     # Splitting the disparity before adding x keeps the fraction exact in wide images.
-    shift = (-disparities[:, None]).clamp(-width - 1, width + 1)
+    shift = (-disparities[..., None]).clamp(-width - 1, width + 1)
     whole = shift.detach().floor()
-    fraction, column = shift - whole, whole + torch.arange(width, device=left.device)
+    fraction, column = shift - whole, whole + torch.arange(width, device=left.device)[:, None]
     inside = (column >= 0) & (column + fraction.ceil() < width)
     if kind == "cosine":  # beside the border, the fraction changes only the sample's length
         fraction = torch.where(inside, fraction, (fraction.detach() * (column < 0)).ceil())
-    rows = torch.arange(height, device=left.device)[:, None] * (width + 4) + 2
-    index = (column.long().clamp(-2, width) + rows).flatten(2).expand(-1, channels, -1)
-    shape = batch, channels, *disparities.shape[1:]
-    before, after = (each.gather(2, index).view(shape) for each in (padded, padded[..., 1:]))
-    sample, left = torch.lerp(before, after, fraction.to(left.dtype)), left[:, :, None]
+    rows = torch.arange(batch * height, device=left.device).view(batch, 1, height, 1, 1)
+    index = (column.long().clamp(-2, width) + (rows * (width + 4) + 2)).flatten()
+    shape = *disparities.shape, channels
+    before, after = (padded.index_select(0, index + step).view(shape) for step in (0, 1))
+    sample = torch.lerp(before, after, fraction.to(left.dtype))
 
     if kind in ("concat", "difference"):
         left = torch.where(inside, left, 0) if mask_left else left.expand(shape)
-        return torch.cat([left, sample], 1) if kind == "concat" else left - sample
+        return torch.cat([left, sample], 4) if kind == "concat" else left - sample
     grouped = groups, channels // groups
-    products = (left * sample).unflatten(1, grouped).sum(2)
-    if kind == "cosine":
-        squares = sample.square().unflatten(1, grouped).sum(2)
-        products = products * squares.clamp(min=SMALLEST_SQUARE).rsqrt()
-        return products.masked_fill(squares <= SMALLEST_SQUARE, 0)
-    return (products / grouped[1]).masked_fill((column < -1) | (column >= width), 0)
+    products = (left * sample).unflatten(4, grouped).sum(5)
+    if kind == "correlation":
+        return products / grouped[1]
+    squares = sample.square().unflatten(4, grouped).sum(5)
+    cosines = products * squares.clamp(min=SMALLEST_SQUARE).rsqrt()
+    return cosines.masked_fill(squares <= SMALLEST_SQUARE, 0)

@@ -5,7 +5,6 @@ the others, so the large volume can be made a few rows at a time.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import repeat
 
 import torch
@@ -31,8 +30,7 @@ def soft_argmin(
     values: Tensor | None = None,
     top_k: int | None = None,
 ) -> Tensor:
-    autocasting = not cost.is_meta and torch.is_autocast_enabled(cost.device.type)
-    with without_autocast(cost) if autocasting else nullcontext():
+    with without_autocast(cost):
         cost = at_least_float32(cost)
         count = size[0] if size else cost.shape[1]
         if values is None:

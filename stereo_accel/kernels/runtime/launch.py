@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stereo_accel.kernels.runtime import backend, private, trials, tuning
 from stereo_accel.kernels.runtime.card import card_of
+from stereo_accel.kernels.runtime.registration import shape_inference
 from stereo_accel.kernels.runtime.tuning import Arguments, by_name
 
 Tile = dict[str, Any]
@@ -120,6 +121,8 @@ class TritonKernel:
         else:
             first = _tensors_in(arguments, self._tuples)[0]
         if not (DIRECT and first.is_cuda and first.__class__.__name__ != "FakeTensor"):
+            if shape_inference.active:
+                return None
             candidates = list(self._list_candidates(arguments, first.device).values())
             fixed = tuning.fixed_choice()
             chosen = candidates[fixed.tile % len(candidates) if fixed else 0]

@@ -1,6 +1,8 @@
 """Registers kernels as PyTorch operators, and calls them directly while nothing is watching."""
 
 import functools
+import importlib
+import threading
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +15,28 @@ from torch.utils.flop_counter import register_flop_formula
 from stereo_accel.kernels.runtime import private
 from stereo_accel.kernels.runtime.layout import with_strides
 
+Function = Callable[..., Any]
+
 _ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class _ShapeInference(threading.local):
+    active = False  # while an operator runs on fake tensors, and so launches nothing
+
+
+shape_inference = _ShapeInference()
+
+
+class LazyModule:
+    """A module of kernels that is imported at its first use, so that Triton stays optional."""
+
+    def __init__(self, name: str) -> None:
+        self._import = functools.cache(lambda: importlib.import_module(name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # such as doctest's and Dynamo's questions
+            raise AttributeError(name)
+        return getattr(self._import(), name)
 
 
 class Operator:
@@ -22,9 +45,17 @@ class Operator:
     PyTorch's dispatcher costs a Python operator tens of microseconds, so an eager call goes
     around it. Backward passes are operators too, with no gradient of their own, so that a second
     derivative raises instead of being silently wrong.
+
+    Args:
+        function: Its first argument is a tensor. Unless `register_fake` gives another function,
+            it also infers the outputs' shapes and strides, by running without its launches.
+        mutates: The arguments that it changes.
+        flops: For `FlopCounterMode`. It takes the same arguments, with shapes in place of tensors.
     """
 
-    def __init__(self, function: Callable[..., Any], mutates: Sequence[str]) -> None:
+    def __init__(
+        self, function: Function, mutates: Sequence[str] = (), flops: Function | None = None
+    ) -> None:
         @functools.wraps(function)
         def body(first: Tensor, *others: Any) -> Any:
             device = "cuda" if first.is_cuda else "cpu"
@@ -42,7 +73,17 @@ class Operator:
         )
         self.registered = getattr(torch.ops.stereo_accel, self.name).default
         self.register_fake = self.definition.register_fake
-        self._with_gradients: Callable[..., Any] = self.registered
+        self._with_gradients: Function = self.registered
+        self.register_fake(self._infer_shapes)
+        if flops:
+            flop_formula(self.name)(lambda *shapes, **_: flops(*shapes))
+
+    def _infer_shapes(self, *args: Any) -> Any:
+        previous, shape_inference.active = shape_inference.active, True
+        try:
+            return self.body(*args)
+        finally:
+            shape_inference.active = previous
 
     def __call__(self, *args: Any) -> Any:
         if is_compiling() or type(args[0]) not in _ORDINARY or private.watched():
@@ -51,28 +92,20 @@ class Operator:
             return self._with_gradients(*args)
         return self.body(*args)
 
-    def register_autograd(
-        self, backward: Callable[..., Any], *, setup_context: Callable[..., None]
-    ) -> None:
+    def register_autograd(self, backward: Function, *, setup_context: Callable[..., None]) -> None:
         """As `torch.library.register_autograd`."""
         self.definition.register_autograd(backward, setup_context=setup_context)
         self._with_gradients = _differentiable(self.name, self.body, backward, setup_context)
 
 
-@typing.overload
-def kernel_op(function: Callable[..., Any]) -> Operator: ...
-@typing.overload
-def kernel_op(*, mutates: Sequence[str]) -> Callable[[Callable[..., Any]], Operator]: ...
-def kernel_op(function: Callable[..., Any] | None = None, *, mutates: Sequence[str] = ()) -> Any:
-    """Make a function, whose first argument is a tensor, an `Operator`."""
-    if function is None:
-        return functools.partial(Operator, mutates=mutates)
-    return Operator(function, mutates)
+def kernel_op(function: Function | None = None, **options: Any) -> Any:
+    """A decorator that makes a function an `Operator`, with or without options."""
+    return Operator(function, **options) if function else functools.partial(Operator, **options)
 
 
 def _differentiable(
-    name: str, body: Callable[..., Any], backward: Callable[..., Any], setup: Callable[..., None]
-) -> Callable[..., Any]:
+    name: str, body: Function, backward: Function, setup: Callable[..., None]
+) -> Function:
     """`body` as an autograd function, which takes and gives tensors but not lists of them."""
     hints = typing.get_type_hints(body)
     returns_list = typing.get_origin(hints.pop("return")) is list

@@ -5,67 +5,13 @@ pixel of this view and one of the other, `paid` is our attention and `received` 
 A sample at which `kept`, `[B]`, holds 0 is not computed, and gets zeros.
 """
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.attention.limits import score_precision
 from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.attention import LOG2_E, find_tile
 from stereo_accel.kernels.tiles.pointwise import load_tile, store_tile
-
-
-def forward(
-    left: Tensor,
-    right: Tensor,
-    scale: float,
-    reach: int,
-    kept: Tensor | None,
-    logsumexp: Tensor,
-    statistics: Tensor,
-) -> None:
-    shared = _shared_arguments(left, right, scale, kept, logsumexp)
-    _normalisers(**shared)
-    _statistics(statistics=statistics, REACH=reach, **shared)
-
-
-def backward(
-    left: Tensor,
-    right: Tensor,
-    scale: float,
-    kept: Tensor | None,
-    logsumexp: Tensor,
-    grad: Tensor,
-    d_left: Tensor,
-    d_right: Tensor,
-) -> None:
-    """The first pass finds each softmax's delta, which the second needs from both views."""
-    shared = _shared_arguments(left, right, scale, kept, logsumexp)
-    deltas = torch.empty_like(logsumexp)
-    _backward(grad=grad, deltas_out=deltas, **shared)
-    _backward(grad=grad, deltas=deltas, d_left=d_left, d_right=d_right, **shared)
-
-
-def _shared_arguments(
-    left: Tensor, right: Tensor, scale: float, kept: Tensor | None, logsumexp: Tensor
-) -> dict[str, Any]:
-    batch, height, width, channels = left.shape
-    return {
-        "left": left,
-        "right": right,
-        "logsumexp": logsumexp,
-        "kept": kept,
-        "batch": batch,
-        "height": height,
-        "width": width,
-        "pixels": batch * height * width,
-        "scale": scale,
-        "C": channels,
-        "PRECISION": score_precision(channels, left.dtype),
-    }
 
 
 def _tiles(left: Tensor, C: int) -> list[Tile]:
@@ -172,7 +118,7 @@ def _partner(tile: tl.tuple, first: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
 
 
 @triton_kernel(candidates=_tiles, programs=_programs, writes=("logsumexp",))
-def _normalisers(
+def log_sum_exps(
     left: tl.tensor,
     right: tl.tensor,
     logsumexp: tl.tensor,
@@ -200,7 +146,7 @@ def _normalisers(
 
 
 @triton_kernel(candidates=_tiles, programs=_programs, writes=("statistics",))
-def _statistics(
+def sum_statistics(
     left: tl.tensor,
     right: tl.tensor,
     logsumexp: tl.tensor,
@@ -245,7 +191,7 @@ def _signed(weight: tl.tensor, difference: tl.tensor, real: tl.tensor) -> tl.ten
 @triton_kernel(
     candidates=_backward_tiles, programs=_programs, writes=("deltas_out", "d_left", "d_right")
 )
-def _backward(
+def statistics_backward(
     left: tl.tensor,
     right: tl.tensor,
     logsumexp: tl.tensor,

@@ -2,7 +2,6 @@
 
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
 from stereo_accel.kernels.attention.valid_mask import reference
@@ -35,11 +34,6 @@ def clean_occlusions(occluded: Tensor) -> Tensor:
     from stereo_accel.kernels.attention.valid_mask import kernels
 
     return _clean(occluded.contiguous(), kernels)
-
-
-clean_occlusions.register_fake(
-    lambda occluded: occluded.new_empty(occluded.shape, dtype=torch.bool)
-)
 
 
 def _clean(occluded: Tensor, steps: ModuleType) -> Tensor:

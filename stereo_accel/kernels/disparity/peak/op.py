@@ -6,16 +6,11 @@ from torch import Tensor
 from stereo_accel.kernels.runtime.registration import kernel_op
 
 
-def _empty_result(cost: Tensor, prior: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    shape = 2, cost.shape[0], rows.shape[0], columns.shape[0]
-    return cost.new_empty(shape, dtype=torch.float32)
-
-
 @kernel_op
 def read_peak(cost: Tensor, prior: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     from stereo_accel.kernels.disparity.peak import kernels
 
-    result = _empty_result(cost, prior, rows, columns)
+    result = cost.new_empty((2, cost.shape[0], *rows.shape, *columns.shape), dtype=torch.float32)
     kernels.read_peak_forward(
         cost=cost.contiguous(),
         prior=prior.contiguous(),
@@ -26,10 +21,7 @@ def read_peak(cost: Tensor, prior: Tensor, rows: Tensor, columns: Tensor) -> Ten
         depth=cost.shape[1],
         height=cost.shape[2],
         width=cost.shape[3],
-        out_height=len(rows),
-        out_width=len(columns),
+        out_height=rows.shape[0],
+        out_width=columns.shape[0],
     )
     return result
-
-
-read_peak.register_fake(_empty_result)

@@ -81,7 +81,7 @@ class Recorder(private.RecordingMode):
         if not (reads or tensors):  # such as `promote_types`, whose answer is always the same
             return result
         # Python code that has seen a tensor's values may do something else next time.
-        self.complete &= result is None or any(tensor.is_cuda for tensor in tensors)
+        self.complete &= result is None or not outputs or any(tensor.is_cuda for tensor in tensors)
         self.complete &= torch.Tag.dynamic_output_shape not in func.tags
         # `reshape` and its like are views by their schema, and may still copy.
         is_view = func.is_view and all(

@@ -4,7 +4,7 @@ To autograd, a replayed call is a chain of a few nodes. Each runs one segment of
 and returns the gradients that it completes, so DDP reduces those while the next segment runs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,10 @@ def record_backward(
     if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
         return result
     edges = [*map(get_gradient_edge, outputs)]
+    sources = [_sources(edge.node) for edge in edges]
+    if any((edge.node, edge.output_nr) in found for edge in edges for found in sources):
+        return result  # a replay would hide that one output is computed from another
+    inputs_of = [{id(getattr(node, "variable", None)) for node, _ in found} for found in sources]
     recorder.end_forward(outputs)
 
     def backward(stream: int, ready: list[Any], *grads: Any) -> Iterator[None]:
@@ -38,23 +42,39 @@ def record_backward(
             options: Any = {"retain_graph": private.keeps_graph(), "allow_unused": True}
             ready += torch.autograd.grad([edges[i] for i in used], parameters, upstream, **options)
         if passes := recorder.finish_backward(names, ready, SEGMENTS):
-            keep(_replay_of(*passes, parameters, structure))
+            keep(_replay_of(*passes, parameters, inputs_of, structure))
         recorder.complete = False  # a retained graph may come here again
         del grads, upstream  # the paused generator lives as long as the outputs do
         yield
 
-    return _attach(_Call(backward, 0, False), [parameters], outputs, [], structure)
+    return _attach(_Call(backward, 0), [parameters], outputs, [], structure)
+
+
+def _sources(node: Any) -> set[tuple[Any, int]]:
+    """Every gradient edge that a backward pass from `node` goes through."""
+    found, waiting = set[tuple[Any, int]](), [node]
+    while waiting:
+        new = {edge for edge in waiting.pop().next_functions if edge[0] is not None} - found
+        found |= new
+        waiting += [node for node, _ in new]
+    return found
 
 
 def _replay_of(
-    forward: Any, backward: Any, segments: list[list[int]], parameters: list[Tensor], structure: Any
+    forward: Any,
+    backward: Any,
+    segments: list,
+    parameters: list[Tensor],
+    inputs_of: list,
+    tree: Any,
 ) -> Callable[..., Any]:
     groups = [[parameters[index] for index in segment] for segment in segments]
 
     def replay(stream: int, *tensors: Tensor) -> Any:
         with torch.no_grad():
             outputs, saved = forward(stream, *tensors)
-        return _attach(_Call(backward, len(saved), True), groups, outputs, saved, structure)
+        forms = [(output.shape, output.dtype, output.device) for output in outputs]
+        return _attach(_Call(backward, len(saved), inputs_of, forms), groups, outputs, saved, tree)
 
     return replay
 
@@ -65,9 +85,24 @@ class _Call:
 
     backward: Callable[..., Iterator[None]]  # adds gradients to `ready`, and pauses after a segment
     saved_count: int
-    fills_in_zeros: bool  # for the gradients of outputs that the loss does not use
+    # In a replay, each output's form and the ids of the parameters that it depends on.
+    parameters_of: Sequence[set[int]] = ()
+    forms: Sequence[tuple] = ()
+    reached: set[int] | None = None  # by the loss, if it does not use every output
     ready: list[Any] = field(default_factory=list)
     running: Any = None
+
+    def with_zeros(self, grads: tuple) -> tuple:
+        """A replay runs the whole backward pass, so it needs a gradient for every output."""
+        self.reached = None
+        if not self.forms or all(grad is not None for grad in grads):
+            return grads
+        used = [ids for ids, g in zip(self.parameters_of, grads, strict=True) if g is not None]
+        self.reached = set().union(*used)
+        return tuple(
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(grads, self.forms, strict=True)
+        )
 
 
 def _attach(call: _Call, groups: list[list[Tensor]], outputs: list, saved: list, tree: Any) -> Any:
@@ -88,13 +123,14 @@ class _Segment(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, link: Any, outputs: list, saved: Any, *group: Tensor) -> Any:
         ctx.call, ctx.starts, ctx.group = call, saved is not None, group
         ctx.save_for_backward(*saved or ())
-        ctx.set_materialize_grads(call.fills_in_zeros)
+        ctx.set_materialize_grads(False)
         return tuple([output.detach() for output in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
         call = ctx.call
         if ctx.starts:
+            grads = call.with_zeros(grads)
             stream = private.current_stream(private.current_device())
             call.running = call.backward(
                 stream, call.ready, *ctx.saved_tensors[: call.saved_count], *grads
@@ -102,7 +138,10 @@ class _Segment(torch.autograd.Function):
             ctx.maybe_clear_saved_tensors()  # so that each is freed after its last use
         with torch.no_grad(), torch.autocast("cuda", enabled=False):
             next(call.running)
-        gradients = tuple(call.ready)
+        gradients = tuple(
+            gradient if call.reached is None or id(parameter) in call.reached else None
+            for gradient, parameter in zip(call.ready, ctx.group, strict=True)
+        )
         call.ready.clear()  # autograd would copy a gradient that something else still holds
         if torch.is_grad_enabled() and gradients:
             gradients = _NoSecondDerivative.apply(gradients, *ctx.group)

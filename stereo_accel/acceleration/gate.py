@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from stereo_accel.acceleration.graph import Mode, Unprovable, leaves
-from stereo_accel.acceleration.program import Program
+from stereo_accel.acceleration.program import Replay
 from stereo_accel.acceleration.proof import reason_of
 from stereo_accel.acceleration.purity import IMMUTABLE, TENSORS
 from stereo_accel.acceleration.recording import Recorder
@@ -42,7 +43,7 @@ class Verdict:
     """What became of one kind of call."""
 
     findings: list[Finding] = field(default_factory=list)
-    program: Program | None = None
+    program: Replay | None = None
     reason: str | None = None  # why it cannot be replayed
     snapshot: Snapshot | None = None  # None if the call itself changed what it read
     no_kernels: str | None = None  # why our operators run in plain PyTorch
@@ -79,6 +80,7 @@ class Gate:
         self.log: list[Entry] = []  # of the latest call in which this gate was the outermost
         self.on_settled: Callable[[], None] | None = None
         self._verdicts: dict[tuple, Verdict] = {}
+        self._captured: list[Verdict] = []  # a CUDA graph reads their constants for ever
         self._sizes: set[tuple] = set()
         self._credit = float(_PROOFS)
 
@@ -134,6 +136,8 @@ class Gate:
 
         log.append(Entry(self.module, verdict, False))
         if verdict.program is not None:
+            if _capturing(tensors):
+                self._captured.append(verdict)
             return verdict.program(tensors)
         _thread.as_written = verdict.reason in (None, _TOO_MANY_SIZES)
         try:
@@ -143,13 +147,14 @@ class Gate:
 
     def _describe(self, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> tuple:
         """A batch's dict often holds file names too, which must not bring a proof in each call."""
-        if args and type(args[0]) is dict and (keys := keys_read(self.__code__)) is not None:
+        code = getattr(type(self.module).forward, "__code__", None)
+        if args and type(args[0]) is dict and code and (keys := keys_read(code)) is not None:
             args = {key: args[0][key] for key in keys if key in args[0]}, *args[1:]
         return _describe(args, tensors), _describe(kwargs, tensors) if kwargs else None
 
     def _reason_to_wait(self, tensors: list[Tensor]) -> Verdict | None:
         """None if this call may be proved, which uses up a credit."""
-        if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+        if _capturing(tensors):
             return Verdict(reason="a CUDA graph captured it before it was proved; warm it up first")
         sizes = tuple(tensor.shape for tensor in tensors)
         if self._credit < 1:  # a changing setting need not affect the submodules, but a size does
@@ -242,19 +247,15 @@ def _switches(tensors: list[Tensor]) -> tuple:
     if private.has_global_hooks():
         raise Unprovable("a hook is registered for all modules")
     # Checkpointing needs both of its passes to save the same tensors, and a proof runs others.
-    if torch.is_grad_enabled() and _packs_saved_tensors():
+    if torch.is_grad_enabled() and private.has_saved_tensors_hooks():
         raise Unprovable("it is called under checkpointing or other saved-tensor hooks")
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    processes = dist.is_available() and dist.is_initialized() and dist.get_world_size()
     device = torch.cuda.current_device() if tensors[0].is_cuda else None
-    return Mode.current(), torch.get_default_dtype(), distributed, device
+    return Mode.current(), torch.get_default_dtype(), processes, device
 
 
-def _packs_saved_tensors() -> bool:
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
+def _capturing(tensors: list[Tensor]) -> bool:
+    return tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def gate_of(module: nn.Module) -> Gate | None:

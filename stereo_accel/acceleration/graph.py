@@ -57,7 +57,7 @@ class Value:
 
     Attributes:
         node: What made it, or None for an argument or a tensor that the model holds.
-        tensor: The tensor itself, if the model holds it.
+        tensor: The tensor itself, if the model holds it or it is a constant that we keep.
         constant: Whether it is the same in every call, like the result of `arange`.
     """
 

@@ -57,6 +57,9 @@ class Swap:
         found = {*between(self.inputs, self.outputs), *self.extra}
         return sorted(found, key=lambda node: node.index)
 
+    def finding(self, reason: str | None = None) -> "Finding":
+        return Finding(self.kind, self.nodes[-1].where, reason)
+
 
 class Finding(NamedTuple):
     """A line of the report. Without a `reason`, the work runs on our operators."""

@@ -120,6 +120,7 @@ class Watcher:
         names = [instruction.opname for instruction in instructions.values()]
         handles = names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START")
         recorder.handlers += handles
+        generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         top, last = UNKNOWN, None  # the top of the frame's stack, where we know it
 
         def on_event(frame: FrameType, event: str, argument: Any) -> Callable | None:
@@ -133,11 +134,7 @@ class Watcher:
             elif event == "return":
                 recorder.handlers -= handles
                 with recorder.bookkeeping():
-                    if (
-                        watched
-                        and last is None
-                        and not frame.f_code.co_flags & inspect.CO_GENERATOR
-                    ):
+                    if watched and last is None and not generator:
                         raise Unprovable("this Python does not report its instructions")
                     if opens:
                         recorder.close_function(argument)
@@ -160,14 +157,15 @@ class Watcher:
             value = state.read_entry(frame.f_builtins, name) if value is UNKNOWN else value
             state.add(value)
             return value
-        if operation in ("STORE_ATTR", "DELETE_ATTR") and (
-            top is UNKNOWN or isinstance(top, Tensor)
-        ):
-            raise Unprovable(f"it assigns to .{name}")
-        if operation in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
-            value = state.read_from_any(name) if top is UNKNOWN else state.read(top, name)
-            return value if top is not UNKNOWN and operation.startswith("LOAD") else UNKNOWN
-        if operation == "LOAD_SUPER_ATTR":
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            if top is not UNKNOWN:
+                return state.read(top, name)
+            state.read_from_any(name)
+        elif operation in ("STORE_ATTR", "DELETE_ATTR"):
+            if top is UNKNOWN or isinstance(top, Tensor):
+                raise Unprovable(f"it assigns to .{name}")
+            state.read(top, name)
+        elif operation == "LOAD_SUPER_ATTR":
             state.read_from_any(name)
         elif operation == "MATCH_CLASS":
             state.read_anything()
@@ -182,9 +180,8 @@ def _is_from_pytorch(value: Any) -> bool:
     # A wrapper may have copied the name of PyTorch's function, but not its globals.
     module = getattr(value, "__globals__", {}).get("__name__", getattr(value, "__module__", None))
     known = {"torch", "typing_extensions", *sys.stdlib_module_names} - {"unittest"}
-    return (
-        not isinstance(value, functools.partial) and (module or "torch").partition(".")[0] in known
-    )
+    package = (module or "torch").partition(".")[0]
+    return package in known and not isinstance(value, functools.partial)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -199,9 +196,8 @@ def keys_read(code: CodeType) -> list[str] | None:
             if len(steps) < index + 3 or name in names[:-1] or "LOAD" not in step.opname:
                 return None
             key, use = steps[index + 1 : index + 3]
-            if key.opname != "LOAD_CONST" or (
-                use.opname != "BINARY_SUBSCR" and use.argrepr != "[]"
-            ):
+            subscript = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
+            if key.opname != "LOAD_CONST" or not subscript:
                 return None
             keys.append(key.argval)
     return keys

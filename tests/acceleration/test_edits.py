@@ -236,6 +236,11 @@ def without_gradient(net, volume):
     return volume - mean
 
 
+def in_bfloat16(net, volume):
+    with torch.autocast(DEVICE, torch.bfloat16):
+        return volume * F.linear(volume.float(), volume.new_ones(1, volume.shape[4]).float())
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -256,6 +261,7 @@ DOES = {
     "dropout": (lambda n, v: F.dropout(v, 0.5), True),
     "noise": (lambda n, v: v + torch.randn_like(v), True),
     "no_grad": (without_gradient, True),
+    "autocast": (in_bfloat16, True),
     "own backward": (lambda n, v: Reversed.apply(v), True),
     "coin": (lambda n, v: v * 2 if torch.rand(()) < 0.5 else v, False),
     "Python's random": (lambda n, v: v * random.random(), False),
@@ -432,6 +438,23 @@ def test_the_caller_may_change_a_result_in_place(activation):
     for _ in range(2):
         found = [torch.autograd.grad(net(x).mul_(2).square().sum(), x) for net in (fast, plain)]
         torch.testing.assert_close(*found)
+
+
+class ReturnsConstants(Net):
+    def forward(self, left, right):
+        total, columns = left.new_zeros(1), torch.arange(8, device=left.device)
+        disparity = super().forward(left, right) + total + columns
+        total += disparity.sum()
+        return disparity, total, columns[2:]
+
+
+@torch.no_grad()
+def test_constants_are_new_in_each_call():
+    fast, plain, inputs = *fast_and_plain(ReturnsConstants().double().eval()), views()
+    for _ in range(3):
+        torch.testing.assert_close(result := fast(*inputs), plain(*inputs))
+        result[2].zero_()
+    assert sa.acceleration_report(fast).accelerated == EVERYTHING
 
 
 def test_a_traceback_names_the_users_line():

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import stereo_accel as sa
+from stereo_accel.kernels.runtime.recorder import Recorder
 from tests.acceleration.support import FUSED, assert_same, fast_and_plain, operators, pair
 from tests.support import published
 from tests.support import published_models as models
@@ -100,13 +102,50 @@ def test_under_autocast_it_keeps_the_dtypes_and_is_as_accurate(name):
         assert relative_error(mine, truth) <= 2 * relative_error(other, truth)
 
 
+@pytest.fixture
+def recordings(monkeypatch):
+    """Each function that a recording of a whole call was compiled to, or None."""
+    found, compile_ = [], Recorder._compile
+    monkeypatch.setattr(Recorder, "_compile", lambda *a: found.append(compile_(*a)) or found[-1])
+    return found
+
+
 @pytest.mark.gpu
-def test_the_compiled_kernels_pass_the_proof_and_are_replayed():
+def test_inference_on_the_compiled_kernels_and_in_a_cuda_graph(recordings):
     fast, plain = fast_and_plain(randomised(models.IGEV(16, 2, 1)).eval())
-    views = pair(batch=1, width=16, dtype=torch.float32)
+    graphed = sa.graphed(fast, warmup=4)
     with torch.no_grad():
-        for _ in range(5):
-            views = [view.flip(3) + 0.1 for view in views]
-            torch.testing.assert_close(fast(*views), plain(*views), rtol=1e-3, atol=1e-3)
+        for _ in range(6):
+            views = pair(batch=1, width=16, dtype=torch.float32)
+            plain.classify.weight.mul_(1.1), fast.classify.weight.mul_(1.1)
+            torch.testing.assert_close(graphed(*views), plain(*views), rtol=1e-3, atol=1e-3)
     report = sa.acceleration_report(fast)
     assert (set(report.accelerated), report.no_kernels) == ({FUSED, *MODELS["IGEV"][1]}, None)
+    assert recordings[-1] is not None
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, chained):
+        super().__init__()
+        self.chained, self.body = chained, published.rectified(published.normed(3, 4))
+        self.first, self.second = published.conv(4, 4), published.conv(4, 4)
+
+    def forward(self, x):
+        first = self.first(features := self.body(x))
+        return first, self.second(first if self.chained else features)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chained", [False, True])
+def test_training_on_the_compiled_kernels_when_the_loss_drops_an_output(chained):
+    fast, plain = fast_and_plain(randomised(TwoHeads(chained)))
+    for step in range(6):
+        x, found = pair(height=4, width=8, dtype=torch.float32)[0], []
+        for model in (fast, plain):
+            outputs = model(x)
+            loss = sum(output.sin().sum() for output in outputs[: 1 if step == 4 else 2])
+            wanted = [outputs[0], *model.parameters()]
+            found.append([torch.autograd.grad(loss, wanted, allow_unused=True), model.state_dict()])
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert sa.acceleration_report(fast).accelerated == {FUSED: 1}
+    assert ("Segment" in fast(x)[0].grad_fn.name()) != chained  # the backward pass is replayed

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from stereo_accel.kernels.runtime import private
 
 _KNOWN_PACKAGES = ("torch.nn.", "stereo_accel.")
-_LAYOUT = Tensor.data_ptr, Tensor.stride, Tensor.numel, *map(attrgetter, ["dtype", "requires_grad"])
 _END = object()
 
 
@@ -47,10 +46,17 @@ class Snapshot:
         ]
         self._contents = list(self._read(roots))
         self.tensors = list({id(t): t for t in self._contents if isinstance(t, Tensor)}.values())
-        self._ordinary = [
+        ordinary = [
             tensor
             for tensor in self.tensors
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        ]
+        self._queries = [
+            (Tensor.data_ptr, ordinary),
+            (Tensor.numel, ordinary),
+            (Tensor.stride, [tensor for tensor in ordinary if tensor.dim() > 1]),
+            (attrgetter("dtype"), ordinary),
+            (attrgetter("requires_grad"), ordinary if torch.is_grad_enabled() else []),
         ]
         self._layouts = self._read_layouts()
         self.hooks = {
@@ -60,7 +66,7 @@ class Snapshot:
             not any(map(private.has_hooks, modules))
             and all(kind.__module__.startswith(_KNOWN_PACKAGES) for kind in set(map(type, modules)))
             and not any(map(callable, settings))  # such as a method that has been replaced
-            and len(self._ordinary) == len(self.tensors)
+            and len(ordinary) == len(self.tensors)
         )
 
     def is_current(self, roots: Sequence[nn.Module]) -> bool:
@@ -76,4 +82,4 @@ class Snapshot:
         return chain(map(type, roots[:1]), map(type, self._below), *self._filled, [_END])
 
     def _read_layouts(self) -> list[list[Any]]:
-        return [list(map(ask, self._ordinary)) for ask in _LAYOUT]
+        return [list(map(query, tensors)) for query, tensors in self._queries]

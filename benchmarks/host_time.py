@@ -2,7 +2,7 @@
 
 It is a floor under the call's time on any card. On the soft GPU, PyTorch's CUDA host code and
 Triton's launcher run as they would, and no kernel does. cuDNN is left out on both sides, so a
-convolution only allocates its result. Each time is the least processor time of 25 calls.
+convolution only allocates its result. Each time is the least processor time of 100 calls.
 """
 
 import functools
@@ -61,7 +61,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
 def milliseconds(*calls: Callable[[], object]) -> list[float]:
     """The calls take turns, so that a change in the processor's speed reaches all of them."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(5):
+    for _ in range(20):
         for call, own in zip(calls, times, strict=True):
             for _ in range(5):
                 start = time.process_time()

@@ -45,7 +45,7 @@ def check_views(left: Tensor, right: Tensor, channels: int) -> None:
 
 def check_positive(**values: int) -> None:
     for name, value in values.items():
-        if not isinstance(value, int | Integral) or value < 1:
+        if not isinstance(value, (int, Integral)) or value < 1:
             raise ValueError(f"{name} must be a positive integer, got {value!r}")
 
 

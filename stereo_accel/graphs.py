@@ -230,16 +230,6 @@ class AutomaticGraphs(Graphed):
     def _may_replay(self, tensors: list[Tensor]) -> bool:
         return _is_safe_to_capture(self._snapshot) and not torch.is_grad_enabled()
 
-    def _warm_up(self, entry: _Entry, arguments: tuple) -> Any:
-        held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        trials = tuning.trial_count()
-        outputs = super()._warm_up(entry, arguments)
-        # The peak is the user's to reset, so it shows what a call needs only if the call raised
-        # it, and did not do so with the copies that tuning makes.
-        if torch.cuda.max_memory_allocated() > peak and tuning.trial_count() == trials:
-            entry.size = max(entry.size, torch.cuda.max_memory_allocated() - held)
-        return outputs
-
     def _capture(self, entry: _Entry, arguments: tuple) -> None:
         try:
             super()._capture(entry, arguments)

@@ -12,7 +12,6 @@ import torch
 import stereo_accel as sa
 from stereo_accel.graphs import AutomaticGraphs, Graphed
 from stereo_accel.inference import Upscaler
-from stereo_accel.kernels.runtime import tuning
 from stereo_accel.training import Recipe, train
 from tests.support.parity import randomised
 from tests.training.recipes import SCENES
@@ -296,16 +295,12 @@ def test_automatic_graphs_run_any_method_that_was_replaced(graphs):
     assert (len(calls), graphs) == (3, [])
 
 
-@pytest.mark.parametrize(("trials", "captures"), [(0, 0), (1, 1)])
 @pytest.mark.gpu
 @torch.no_grad()
-def test_the_memory_of_a_trial_is_not_held_against_a_size(trials, captures, graphs, monkeypatch):
-    peaks, trial_count = iter([0]), iter([0])
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: next(peaks, 2**40))
-    monkeypatch.setattr(tuning, "trial_count", lambda: next(trial_count, trials))
-    fast, x = AutomaticGraphs(torch.nn.Tanh()), rand(4)
-    fast(x), fast(x)
-    assert len(graphs) == captures
+def test_an_automatic_graph_that_is_too_large_is_dropped_for_good(graphs):
+    fast, x = AutomaticGraphs(torch.nn.Tanh(), memory=1000), rand(4)
+    assert all(torch.equal(fast(x), x.tanh()) for _ in range(5))
+    assert (replays(graphs), alive(graphs)) == ([1], [False])
 
 
 @pytest.mark.gpu

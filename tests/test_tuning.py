@@ -226,7 +226,7 @@ def test_what_the_time_limit_skipped_is_tuned_by_the_next_process(bench, monkeyp
     def process():
         tuning.clear_caches()
         start, labels = clock[0], ["default", "other"]
-        choices = [tuning.choose("tiles", f"{i}", labels, GPU, list, trial) for i in range(11)]
+        choices = [tuning.choose("tiles", f"{i}", labels, GPU, trial) for i in range(11)]
         return clock[0] - start, [choice.label for choice in choices].count("other")
 
     clock = [0]

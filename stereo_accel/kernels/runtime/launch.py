@@ -203,15 +203,14 @@ class TritonKernel:
     def _plan(self, key: tuple, arguments: Arguments, device: torch.device) -> _Plan | None:
         candidates = self._list_candidates(arguments, device)
         labels, fixed = list(candidates), tuning.fixed_choice()
-        if (default := candidates[labels[0]]).programs <= 0:
+        if candidates[labels[0]].programs <= 0:
             return None
         untuned = not fixed and len(labels) > 1 and self._is_small(arguments)
         if fixed or untuned:
             choice = tuning.Choice(labels[fixed.tile % len(labels) if fixed else 0])
         else:
-            prepare = functools.partial(self._compile, default)
             trial = functools.partial(self._time_candidates, candidates, arguments, device)
-            choice = tuning.choose("tiles", self._key(arguments), labels, device, prepare, trial)
+            choice = tuning.choose("tiles", self._key(arguments), labels, device, trial)
 
         errors = []
         for candidate in map(candidates.__getitem__, dict.fromkeys([choice.label, *labels])):
@@ -248,18 +247,17 @@ class TritonKernel:
         return trials.check_and_time({k: functools.partial(run, k) for k in candidates}, buffers)
 
 
-def _load(compiled: Any) -> tuple[Callable[..., None], tuple]:
+def _load(compiled: Any, may_retry: bool = True) -> tuple[Callable[..., None], tuple]:
     """Put a compiled kernel on the current GPU. Gives a plan's `launcher` and `handles`."""
     try:
         compiled[1, 1, 1]  # unlike `compiled.run`, this tries again after a load that failed
     except RuntimeError as error:
         if "out of memory" not in str(error):
             raise
-        torch.cuda.empty_cache()  # the driver cannot use what PyTorch has cached
-        try:
-            compiled[1, 1, 1]
-        except RuntimeError:
+        if not may_retry:
             raise torch.OutOfMemoryError(f"the GPU has no room for a kernel: {error}") from None
+        torch.cuda.empty_cache()  # the driver cannot use what PyTorch has cached
+        return _load(compiled, may_retry=False)
     if KNOWN_LAUNCHER:
         return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     return lambda x, y, z, stream, *values: compiled[x, y, z](*values, stream=stream), ()

@@ -12,8 +12,8 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from torch.backends import cuda, cudnn
 
 from stereo_accel.kernels.runtime import backend, private, trials, tuning_cache
 from stereo_accel.kernels.runtime.card import card_of
+from stereo_accel.kernels.runtime.trials import Results
 
 Arguments = dict[str, Any]
 
@@ -115,18 +116,9 @@ def paused() -> Iterator[None]:
 
 
 def choose(
-    kind: str,
-    key: str,
-    labels: Sequence[str],
-    device: torch.device,
-    prepare: Callable[[], Any],
-    trial: Callable[[], trials.Results],
+    kind: str, key: str, labels: list[str], device: torch.device, trial: Callable[[], Results]
 ) -> Choice:
-    """The fastest of `labels`, whose first is the default: from the cache, or else from `trial`.
-
-    `kind` names a `BUDGET`. `prepare` compiles the default, which the call would have to do anyway,
-    so its time does not count.
-    """
+    """The fastest of `labels`, whose first is the default: from the cache, or else from `trial`."""
     global _trial_count
     mode, default = os.environ.get("STEREO_ACCEL_TUNE") or "1", labels[0]
     if mode not in ("0", "1", "all"):
@@ -144,8 +136,6 @@ def choose(
         watched = private.dispatch_modes() or private.watched()  # which slows the host
         if _pauses or watched or torch.cuda.is_current_stream_capturing():
             return Choice(default, final=False)
-        with suppress(Exception):  # the trial meets the error again, and reports it
-            prepare()
         # A contest may hold trials of its kernels' tiles, whose time counts only once.
         start = time.monotonic() - _seconds_spent.total()
         try:
@@ -229,9 +219,7 @@ class Contest:
         }
         labels = list(runs)[:: 1 if self._library_by_default(arguments) else -1]
         trial = functools.partial(trials.check_and_time, runs, trials.Buffers())
-        choice = choose(
-            "contests", f"{self.name} {key[1:]}", labels, key[0], runs[labels[0]], trial
-        )
+        choice = choose("contests", f"{self.name} {key[1:]}", labels, key[0], trial)
         if choice.final:
             self._winners[key] = choice.label
         return choice.label

@@ -206,6 +206,16 @@ def test_half_precision_scores_past_the_largest_half(backend, sign):
     assert all(g.isfinite().all() for g in torch.autograd.grad((left + right).sum(), (q, k)))
 
 
+@pytest.mark.parametrize("score", [-300, -90, -50, 50, 90, 300])
+def test_scores_on_both_sides_of_the_range_that_needs_no_maximum(score):
+    q, k, v = (randn(1, 16, 2, 21) for _ in range(3))
+    q[:, 0, 0, 3], k[:, 0] = score, 1  # one query's scores all move by this much
+    with sa.backend("kernel"):
+        ours = sa.ops.epipolar_attention(q, k, v, scale=1.0)
+    expected = by_definition(q.double(), k.double(), v.double(), 1.0)
+    torch.testing.assert_close(ours.double(), expected, atol=1e-3, rtol=0)
+
+
 def test_registrations():
     q, k, v, w = (randn(1, 4, 2, 5).requires_grad_() for _ in range(4))
     torch.library.opcheck(op.attention.registered, (q, k, v, None, 0.5, 2, 2, None, True))

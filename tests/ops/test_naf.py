@@ -14,7 +14,6 @@ from stereo_accel.kernels.restoration.naf import (
     reference,
 )
 from stereo_accel.kernels.restoration.naf.pooling import window_mean
-from stereo_accel.kernels.runtime import tuning
 from stereo_accel.nn.naf import block_weights, fusion_weights
 from tests.support.parity import (
     DEVICE,
@@ -105,27 +104,26 @@ def test_blocks_too_wide_to_fuse_still_use_the_spatial_kernels(dtype):
 
 
 @pytest.mark.parametrize(
-    ("depth", "width", "window", "autocast"), [(2, 70, (1, 50), False), (3, 3, None, True)]
+    ("shape", "depth", "window", "dtype"),
+    [
+        ((2, 8, 2, 70), 2, (1, 50), torch.half),
+        ((2, 32, 2, 3), 3, None, torch.half),
+        ((2, 48, 3, 5), 2, (2, 2), torch.float),
+    ],
 )
-def test_inference_gives_the_training_result(depth, width, window, autocast, monkeypatch):
+def test_inference_in_place_or_not(shape, depth, window, dtype, monkeypatch):
+    """Under autocast. Inference stores no queries, so its attention is not training's."""
     monkeypatch.setattr(chain, "FOLDED_AT_ONCE", 1)
-    body = randomised(Body(8, depth, window=window)).to(torch.float if autocast else torch.half)
-    x = randn(2, 8, 2, width, dtype=torch.half)
-    with sa.backend("kernel"), torch.autocast(DEVICE, torch.half, enabled=autocast):
-        trained, given = body(x)[0], x.clone()
-        with torch.no_grad(), OperatorLog() as log:
-            assert torch.equal(body(x)[0], trained) and torch.equal(x, given)
+    body, x = randomised(Body(shape[1], depth, window=window)), randn(*shape, dtype=dtype)
+    with torch.no_grad():
+        with sa.backend("reference"):
+            expected, given = body(x.float())[0], x.clone()
+        with sa.backend("kernel"), torch.autocast(DEVICE, torch.half), OperatorLog() as log:
+            out = body(x)[0]
+            assert relative_error(out, expected) < 2e-3 and torch.equal(x, given)
             body.options["overwrite"] = True
-            assert torch.equal(body(x)[0], trained)
+            assert torch.equal(body(x)[0], out)
     assert log.names == ["naf_chain", "naf_chain_in_place"]
-
-
-@pytest.mark.parametrize("window", [None, (2, 3)])
-def test_programs_that_keep_their_matrices_loop_over_tiles(window):
-    body, x = randomised(Body(8, 1, window=window)).half(), randn(6, 8, 3, 4, dtype=torch.half)
-    with sa.backend("kernel"), torch.no_grad(), tuning.forced(tile=1):
-        looped = body(x)[0]
-    assert relative_error(looped, body.float()(x.float())[0]) < 2e-3
 
 
 def test_a_chain_of_blocks_alone_adds_its_partial_sums_in_groups(monkeypatch):

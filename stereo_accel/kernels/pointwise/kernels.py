@@ -17,7 +17,7 @@ from stereo_accel.kernels.tiles.pointwise import (
     add_outer_products,
     blended,
     find_layer,
-    load_columns,
+    load_chunk,
     load_matrix,
     load_stream,
     load_tile,
@@ -25,7 +25,7 @@ from stereo_accel.kernels.tiles.pointwise import (
     normalise,
     normalise_backward,
     pixel_tile,
-    store_columns,
+    store_chunk,
     store_outer_products,
     store_projections,
     store_stream,
@@ -56,14 +56,25 @@ class Stream(NamedTuple):
         return Stream(high, torch.empty_like(high, dtype=torch.int8))
 
 
-def streaming_tiles(C: int, matrices: Tensor | None, PRECISION: str = "tf32") -> list[Tile]:
-    """For kernels that do little but move pixels. They take a large matrix a chunk at a time."""
+def chunked_tiles(channels: int, names: Sequence[str], *rows: Sequence[int]) -> list[Tile]:
+    """`tiles_of`, with chunks of channels cut down to the width of a narrow tile."""
+    tiles: list[Tile] = []
+    for tile in tiles_of(names, *rows):
+        tile |= {name: min(tile[name], side(channels)) for name in {"CHUNK", "OUTER"} & {*tile}}
+        tiles += [tile] * (tile not in tiles)
+    return tiles
+
+
+def streaming_tiles(C: int, matrices: Tensor | None, PRECISION: str, arch: int) -> list[Tile]:
+    """For kernels that do little but move pixels."""
     names = ("BLOCK", "CHUNK", "num_warps", "num_stages")
     if C > 64 and PRECISION == "tf32x3":  # both operands take twice the shared memory
         return tiles_of(names, (32, 32, 4, 1))
-    large = C > 64 or (matrices is not None and matrices.dtype == torch.float32)
-    chunk = min(side(C), 32) if large else side(C)
-    return tiles_of(names, (64, chunk, 8 if C > 64 else 4, 2), (128, chunk, 8, 2))
+    if matrices is not None and matrices.dtype == torch.float32:
+        return chunked_tiles(C, names, (64, 32, 8 if C > 64 else 4, 2), (32, 32, 4, 2))
+    if C <= 64 or arch in WARP_GROUPS:
+        return chunked_tiles(C, names, (64, 128, 4, 2), (128, 128, 8, 2))
+    return tiles_of(names, (32, 32, 4, 2), (64, 32, 8, 2))
 
 
 def project(
@@ -73,8 +84,12 @@ def project(
     layers: tuple[Tensor, Tensor] | None = None,
     planes: Tensor | None = None,
     normal: Tensor | None = None,
+    group: int = 0,
 ) -> None:
-    """Normalise `x`, into `normal` if given, and apply one of `layers` for each of `planes`."""
+    """Normalise `x`, into `normal` if given, and apply one of `layers` for each of `planes`.
+
+    `group` is that of the `tile_order` which the layers are in.
+    """
     channels = x.shape[-1]
     matrices, biases = layers or (None, None)
     _project(
@@ -85,6 +100,7 @@ def project(
         normal_out=normal,
         pixels=x.numel() // channels,
         C=channels,
+        GROUP=group,
         PLANES=0 if planes is None else planes.shape[0],
         EPS=eps,
         PRECISION=precision,
@@ -100,6 +116,7 @@ def project_backward(
     eps: float,
     precision: str,
     *,
+    group: int = 0,
     views: int = 1,
     normal: Tensor | None = None,
     d_normal: Tensor | None = None,
@@ -138,6 +155,7 @@ def project_backward(
         length=x.numel() // channels // views,
         views=views,
         C=channels,
+        GROUP=group,
         PLANES=d_planes.shape[0],
         EPS=eps,
         PRECISION=precision,
@@ -203,14 +221,15 @@ def _project(
     normal_out: "tl.tensor | None",
     pixels: tl.int64,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     PLANES: tl.constexpr,
     EPS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    at = (index, index < pixels)
+    tile = tl.program_id(0).to(tl.int64)
+    at = pixel_tile(tile * 0, tile * BLOCK, pixels, BLOCK, GROUP)
     normal, _ = normalise(load_tile(x, at, C).to(tl.float32), C, EPS)
     if normal_out is not None:
         store_tile(normal_out, at, normal, C)
@@ -221,17 +240,8 @@ def _project(
         store_projections(normal, layers, planes, pixels, at, C, PRECISION, CHUNK)
 
 
-def _backward_tiles(C: int, matrices: Tensor | None, arch: int) -> list[Tile]:
-    """Before sm_90, ptxas aims for 128 registers here, and spills a little to stay within them."""
-    tiles = streaming_tiles(C, matrices)
-    if arch >= 90 or matrices is None or matrices.dtype == torch.float32:
-        return tiles
-    roomy = tiles[0] | {"BLOCK": 32, "num_warps": 4, "maxnreg": 168}
-    return [roomy, *tiles]
-
-
 @triton_kernel(
-    candidates=_backward_tiles,
+    candidates=streaming_tiles,
     programs=lambda views, length, BLOCK: views * cdiv(length, BLOCK),
     writes=("d_planes_out", "d_x", "d_x_low", "normal_out"),
     skipped_by="gain",
@@ -256,6 +266,7 @@ def _project_backward(
     length: tl.int64,
     views: int,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     PLANES: tl.constexpr,
     EPS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -264,7 +275,7 @@ def _project_backward(
 ) -> None:
     tiles, c = tl.cdiv(length, BLOCK), tl.arange(0, side(C))
     view = tl.program_id(0) // tiles
-    at = pixel_tile(view, tl.program_id(0) % tiles * BLOCK, length, BLOCK)
+    at = pixel_tile(view, tl.program_id(0) % tiles * BLOCK, length, BLOCK, GROUP)
     if gain is not None and tl.load(gain) == 0:
         if d_block is not None:
             store_stream(d_x, d_x_low, at, load_stream(d_block, d_block_low, at, C), C)
@@ -277,14 +288,15 @@ def _project_backward(
     CHUNKS: tl.constexpr = (C + CHUNK - 1) // CHUNK
     grad = tl.full((BLOCK, side(C)), 0.0, tl.float32)
     for step in tl.range(PLANES * CHUNKS, loop_unroll_factor=2):
-        plane, outs = step // CHUNKS, step % CHUNKS * CHUNK + tl.arange(0, CHUNK)
-        d_plane = load_columns(d_planes + plane * views * length * C, at, outs, C, C)
+        plane, start = step // CHUNKS, step % CHUNKS * CHUNK
+        d_plane = load_chunk(d_planes + plane * views * length * C, at, start, CHUNK, C)
         if d_outside_left is not None:
-            extra = load_columns(d_outside, at, outs, C, C).to(tl.float32)
+            extra = load_chunk(d_outside, at, start, CHUNK, C).to(tl.float32)
             if gain is not None:
                 extra /= tl.load(gain)
             d_plane = (d_plane + extra).to(d_plane.dtype)
-            store_columns(d_planes_out, at, outs, d_plane, C, C)
+            store_chunk(d_planes_out, at, start, d_plane, C)
+        outs = start + tl.arange(0, CHUNK)
         matrix = load_matrix(matrices + (view * PLANES + plane) * C * C, outs, c, C, C)
         grad = tl.dot(d_plane, matrix, grad, input_precision=PRECISION)
     if d_normal is not None:

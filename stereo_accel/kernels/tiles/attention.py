@@ -132,7 +132,7 @@ def masked_scores(
     # An explicit fma rounds the scores alike in every pass. A plain product might be fused with
     # the subtraction of the peak, and its rounding error would then overflow for huge scores.
     added = 0.0 if bias is None else _load_bias((bias + offset + own_x)[:, None] - other_x[None, :])
-    scores = tl.fma(products, scale * LOG2_E, added)
+    scores = products if scale is None else tl.fma(products, scale * LOG2_E, added)
     # Most tiles lie wholly inside the image and the band, and branch past the masks.
     if partners is not None:  # noqa: SIM102 (only this test is made at compile time)
         if not partners[3]:
@@ -156,7 +156,7 @@ def attend(
     origin: tl.tensor,
     span: tl.tuple,
     first: tl.tensor,
-    scale: tl.tensor,
+    scale: "tl.tensor | None",
     C: tl.constexpr,
     PATCH: tl.constexpr,
     KEYS: tl.constexpr,
@@ -168,41 +168,57 @@ def attend(
     BAND: tl.constexpr = 0,
     CHUNK: tl.constexpr = 0,
     bias: "tl.tensor | None" = None,
+    key_scales: "tl.tensor | None" = None,
 ) -> tl.tuple:
     """Attention for a tile of queries: the result and its log2-sum-exp. Values default to the keys.
 
     With a CHUNK, `query` is `(address, at)` in the keys' layout, and is read again for every tile
     of keys, CHUNK channels at a time, because three TF32 products would hold it twice in registers.
+    `key_scales` replaces `scale` by a factor for each key, which gives scores in base 2.
+
+    Subtracting a running maximum takes half of the loop's instructions, and only scores beyond
+    about 50 need it. So a first pass goes without, and is repeated with it if a sum left its range.
     """
     BLOCK: tl.constexpr = query.shape[0] if CHUNK == 0 else query[1][0].shape[0]
-    # A finite start keeps inf - inf out of a query that meets no key.
-    peak, mass = tl.full((BLOCK,), -3e38, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
-    total = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
+    # float16 has no room for such weights, and a band may leave a query with no key.
+    FIRST: tl.constexpr = int(keys.dtype.element_ty == tl.float16 or BAND != 0)
     start, stop = partner_tokens(span, first, band, PATCH, BAND, BLOCK)
-    for key_first in range(start, stop, KEYS):
-        partners = token_tile(origin, span, key_first, PATCH, KEYS)
-        if CHUNK == 0:
-            key = load_tokens(keys, partners, C, KEY_STRIDE)
-            products = tl.dot(query, tl.trans(key), input_precision=PRECISION)
-        else:
-            products = tl.full((BLOCK, KEYS), 0.0, tl.float32)
-            at = tokens(origin, span, key_first, PATCH, KEYS)
-            for channel in range(0, C, CHUNK):
-                c = channel + tl.arange(0, CHUNK)
-                own = load_columns(query[0], query[1], c, C, KEY_STRIDE)
-                other = load_columns(keys, at, c, C, KEY_STRIDE)
-                products = tl.dot(own, tl.trans(other), products, input_precision=PRECISION)
-        scores = masked_scores(products, partners, first - key_first, scale, bias, band, BAND)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass, peak = mass * shrink + tl.sum(weights, 1), new_peak
-        value = key if values is None else load_tokens(values, partners, CV, VALUE_STRIDE)
-        total = tl.dot(
-            weights.to(keys.dtype.element_ty),
-            value.to(keys.dtype.element_ty),
-            total * shrink[:, None],
-            input_precision=PRECISION,
-        )
+    peak, mass = tl.full((BLOCK,), 0.0, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
+    total = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
+    for SHIFTED in tl.static_range(FIRST, 2):
+        if SHIFTED == FIRST or tl.max(tl.abs(tl.log2(mass)), 0) > 80:
+            # A finite start keeps inf - inf out of a query that meets no key.
+            peak = tl.full((BLOCK,), -3e38 * SHIFTED, tl.float32)
+            masses = tl.full((BLOCK, 8), 0.0, tl.float32)  # each thread adds up its own columns
+            total = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
+            # Pipelining a second pass, which is rare, would take registers from the first.
+            for key_first in tl.range(start, stop, KEYS, num_stages=1 if SHIFTED > FIRST else None):
+                partners = token_tile(origin, span, key_first, PATCH, KEYS)
+                if CHUNK == 0:
+                    key = load_tokens(keys, partners, C, KEY_STRIDE)
+                    products = tl.dot(query, tl.trans(key), input_precision=PRECISION)
+                else:
+                    products = tl.full((BLOCK, KEYS), 0.0, tl.float32)
+                    at = tokens(origin, span, key_first, PATCH, KEYS)
+                    for channel in range(0, C, CHUNK):
+                        c = channel + tl.arange(0, CHUNK)
+                        own = load_columns(query[0], query[1], c, C, KEY_STRIDE)
+                        other = load_columns(keys, at, c, C, KEY_STRIDE)
+                        products = tl.dot(own, tl.trans(other), products, input_precision=PRECISION)
+                if key_scales is not None:
+                    products *= tl.load(key_scales + partners[0] + partners[1], partners[2], 0.0)
+                offset = first - key_first
+                scores = masked_scores(products, partners, offset, scale, bias, band, BAND)
+                if SHIFTED:
+                    new_peak = tl.maximum(peak, tl.max(scores, 1))
+                    shrink, peak = tl.exp2(peak - new_peak)[:, None], new_peak
+                    scores, masses, total = scores - peak[:, None], masses * shrink, total * shrink
+                weights = tl.exp2(scores)
+                masses += tl.sum(weights.reshape(BLOCK, KEYS // 8, 8), 1)
+                value = key if values is None else load_tokens(values, partners, CV, VALUE_STRIDE)
+                weights, value = weights.to(keys.dtype.element_ty), value.to(keys.dtype.element_ty)
+                total = tl.dot(weights, value, total, input_precision=PRECISION)
+            mass = tl.sum(masses, 1)
     mass = tl.where(mass == 0, 1.0, mass)
     return total * (1 / mass)[:, None], peak + tl.log2(mass)
 

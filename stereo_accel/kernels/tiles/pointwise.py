@@ -2,6 +2,11 @@
 
 A tile is addressed by `at = (pixel indices, which of them are real)`. Channels past C are zero.
 Matrices are `[out, in]`, as PyTorch keeps them, and biases are float32.
+
+In a tensor-core product each thread holds scattered pairs of columns, so Triton passes a tile
+through shared memory at every load and store. A tile with a GROUP avoids that: its columns hold
+the channels in `tile_order`, which makes each thread's channels adjacent in memory. The matrices
+that it meets have to be in the same order. Tensors in memory keep the ordinary order.
 """
 
 import triton
@@ -12,19 +17,49 @@ from stereo_accel.kernels.runtime.launch import side
 
 @triton.jit
 def pixel_tile(
-    line: tl.tensor, first: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
+    line: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr = 0,
 ) -> tl.tuple:
-    """BLOCK pixels from `first` on, in one of several consecutive lines of `length` pixels."""
-    along = tl.arange(0, BLOCK)
-    return (line.to(tl.int64) * length + first) + along.to(tl.int64), along < length - first
+    """BLOCK pixels from `first` on, in one of several consecutive lines of `length` pixels.
+
+    The third entry is the first pixel, from which the others' addresses are constant offsets. With
+    a GROUP, the number of real pixels and a group's channels follow.
+    """
+    origin, along = line.to(tl.int64) * length + first, tl.arange(0, BLOCK)
+    count = tl.minimum(length - first, BLOCK).to(tl.int32)
+    at: tl.tuple = (origin + along.to(tl.int64), along < count, origin)
+    if GROUP > 0:
+        at += (count, tl.max_contiguous(tl.arange(0, GROUP), GROUP // 4))
+    return at
+
+
+@triton.jit
+def tile_order(columns: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """The channel in each column. Thread t of four holds columns 2t and 2t + 1 of every eight."""
+    if GROUP > 0:
+        within = columns % 8 // 2 * (GROUP // 4) + columns % GROUP // 8 * 2 + columns % 2
+        columns = columns // GROUP * GROUP + within
+    return columns
+
+
+@triton.jit
+def _pointers(base: tl.tensor, at: tl.tuple, columns: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    if len(at) == 3:
+        offsets = tl.arange(0, at[0].shape[0])[:, None] * STRIDE + columns[None, :]
+        pointers = base + at[2] * STRIDE + offsets
+    else:
+        pointers = base + at[0].to(tl.int64)[:, None] * STRIDE + columns[None, :]
+    return pointers
 
 
 @triton.jit
 def load_columns(
     base: tl.tensor, at: tl.tuple, columns: tl.tensor, C: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    pointers = base + at[0].to(tl.int64)[:, None] * STRIDE + columns[None, :]
-    return tl.load(pointers, at[1][:, None] & (columns < C)[None, :], 0)
+    return tl.load(_pointers(base, at, columns, STRIDE), at[1][:, None] & (columns < C)[None, :], 0)
 
 
 @triton.jit
@@ -36,18 +71,61 @@ def store_columns(
     C: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> None:
-    pointers = base + at[0].to(tl.int64)[:, None] * STRIDE + columns[None, :]
+    pointers = _pointers(base, at, columns, STRIDE)
     tl.store(pointers, values, at[1][:, None] & (columns < C)[None, :])
 
 
 @triton.jit
+def _grouped(
+    base: tl.tensor, at: tl.tuple, start: "tl.tensor | int", WIDTH: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """Pointers and mask in a shape that Triton shares among threads as it does a product's result.
+
+    That is `[groups, 2, pixels / 2, GROUP]`, as each thread has two rows that are 8 apart.
+    """
+    pairs = tl.arange(0, at[0].shape[0] // 2)[None, None, :, None]
+    rows = pairs + pairs // 8 * 8 + 8 * tl.arange(0, 2)[None, :, None, None]
+    groups = start + tl.arange(0, WIDTH // at[4].shape[0])[:, None, None, None] * at[4].shape[0]
+    pointers = base + at[2] * C + (rows * C + at[4][None, None, None, :]) + groups
+    return pointers, (rows < at[3]) & ((groups < C) | (side(C) == C))
+
+
+@triton.jit
+def load_chunk(
+    base: tl.tensor, at: tl.tuple, start: "tl.tensor | int", WIDTH: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """WIDTH of a tile's columns, from `start` on."""
+    if len(at) < 5:
+        x = load_columns(base, at, start + tl.arange(0, WIDTH), C, C)
+    else:
+        BLOCK: tl.constexpr = at[0].shape[0]
+        x = tl.load(*_grouped(base, at, start, WIDTH, C), 0)
+        x = x.reshape(x.shape[0], 2, BLOCK // 16, 8, 4, x.shape[3] // 8, 2)
+        x = x.permute(2, 1, 3, 0, 5, 4, 6).reshape(BLOCK, WIDTH)
+    return x
+
+
+@triton.jit
+def store_chunk(
+    base: tl.tensor, at: tl.tuple, start: "tl.tensor | int", x: tl.tensor, C: tl.constexpr
+) -> None:
+    if len(at) < 5:
+        store_columns(base, at, start + tl.arange(0, x.shape[1]), x, C, C)
+    else:
+        pointers, mask = _grouped(base, at, start, x.shape[1], C)
+        x = x.to(base.dtype.element_ty)
+        x = x.reshape(x.shape[0] // 16, 2, 8, pointers.shape[0], pointers.shape[3] // 8, 4, 2)
+        tl.store(pointers, x.permute(3, 1, 0, 2, 5, 4, 6).reshape(pointers.shape), mask)
+
+
+@triton.jit
 def load_tile(base: tl.tensor, at: tl.tuple, C: tl.constexpr) -> tl.tensor:
-    return load_columns(base, at, tl.arange(0, side(C)), C, C)
+    return load_chunk(base, at, 0, side(C), C)
 
 
 @triton.jit
 def store_tile(base: tl.tensor, at: tl.tuple, values: tl.tensor, C: tl.constexpr) -> None:
-    store_columns(base, at, tl.arange(0, side(C)), values, C, C)
+    store_chunk(base, at, 0, values, C)
 
 
 @triton.jit
@@ -59,7 +137,8 @@ def load_stream(
     if low is not None:
         SHIFT: tl.constexpr = 15 - high.dtype.element_ty.fp_mantissa_width
         # Half a step more, for the bits that were cut off below `low`.
-        extra = (load_tile(low, at, C).to(tl.int32) << SHIFT) + (1 << (SHIFT - 1))
+        extra = load_tile(low, at, C).to(tl.int32)
+        extra = (extra << SHIFT) + (1 << (SHIFT - 1))
         x = (x.to(tl.int32, bitcast=True) + extra).to(tl.float32, bitcast=True)
     return x
 
@@ -99,11 +178,17 @@ def blended(
 
 
 @triton.jit
-def normalise(x: tl.tensor, C: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
-    """LayerNorm without scale and shift, and each pixel's inverse deviation."""
+def centred(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
     x -= (tl.sum(x, 1) / C)[:, None]
     if side(C) != C:
         x = tl.where(tl.arange(0, side(C))[None, :] < C, x, 0.0)
+    return x
+
+
+@triton.jit
+def normalise(x: tl.tensor, C: tl.constexpr, EPS: tl.constexpr) -> tl.tuple:
+    """LayerNorm without scale and shift, and each pixel's inverse deviation."""
+    x = centred(x, C)
     inverse_deviation = tl.rsqrt(tl.sum(x * x, 1) / C + EPS)
     return x * inverse_deviation[:, None], inverse_deviation
 
@@ -162,28 +247,49 @@ def linear_backward(
 
 
 @triton.jit
+def _load_square(base: tl.tensor, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`outs` and `ins` are a column and a row, or for the transpose a row and a column."""
+    if side(C) == C:  # a mask would cost an instruction for every register that is loaded
+        part = tl.load(base + (outs * C + ins))
+    else:
+        part = tl.load(base + (outs * C + ins), (outs < C) & (ins < C), 0.0)
+    return part
+
+
+@triton.jit
 def find_layer(
     matrices: tl.tensor,
     biases: tl.tensor,
     index: "tl.tensor | int",
     C: tl.constexpr,
-    RESIDENT: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tuple:
-    """Layer `index` of a stack: its two addresses or, if RESIDENT, its matrix and bias's address.
+    """The addresses of the matrix and bias of layer `index` in a stack of C x C layers.
 
-    A resident matrix serves many tiles, and is used whole. Others are loaded chunk by chunk.
+    With WHOLE the matrix is loaded now, which hides the wait if it is used much later. It is loaded
+    transposed, as before sm_90 a `tl.trans` would keep it in registers instead of shared memory.
     """
-    matrix = matrices + index * C * C
-    if RESIDENT:
-        matrix = load_matrix(matrix, tl.arange(0, side(C)), tl.arange(0, side(C)), C, C)
+    matrix, c = matrices + index * C * C, tl.arange(0, side(C))
+    if WHOLE:
+        matrix = _load_square(matrix, c[None, :], c[:, None], C)
     return matrix, biases + index * C
 
 
 @triton.jit
-def matrix_part(layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def transposed_part(layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A part of a layer's matrix, as `[ins, outs]`."""
     matrix = layer[0]
     if len(matrix.shape) == 0:
-        matrix = load_matrix(matrix, outs, ins, C, C)
+        matrix = _load_square(matrix, outs[None, :], ins[:, None], C)
+    return matrix
+
+
+@triton.jit
+def matrix_part(layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if len(layer[0].shape) == 0:
+        matrix = _load_square(layer[0], outs[:, None], ins[None, :], C)
+    else:
+        matrix = tl.trans(layer[0])
     return matrix
 
 
@@ -192,9 +298,9 @@ def some_outputs(
     x: tl.tensor, layer: tl.tuple, outs: tl.tensor, C: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """The channels `outs` of a layer's result."""
-    matrix = matrix_part(layer, outs, tl.arange(0, side(C)), C)
-    product = tl.dot(x.to(matrix.dtype), tl.trans(matrix), input_precision=PRECISION)
-    return product + load_vector(layer[1], outs, C)
+    matrix = transposed_part(layer, outs, tl.arange(0, side(C)), C)
+    bias = load_vector(layer[1], outs, C)
+    return tl.dot(x.to(matrix.dtype), matrix, input_precision=PRECISION) + bias
 
 
 @triton.jit
@@ -207,8 +313,8 @@ def add_some_inputs(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """Add what the input channels `ins`, which `x` holds, give to a layer's result."""
-    matrix = matrix_part(layer, tl.arange(0, side(C)), ins, C)
-    return tl.dot(x.to(matrix.dtype), tl.trans(matrix), total, input_precision=PRECISION)
+    matrix = transposed_part(layer, tl.arange(0, side(C)), ins, C)
+    return tl.dot(x.to(matrix.dtype), matrix, total, input_precision=PRECISION)
 
 
 @triton.constexpr_function
@@ -217,15 +323,17 @@ def _doublings(small: int, large: int) -> int:
 
 
 @triton.jit
-def _halved(parts: tl.tuple) -> tl.tuple:
-    halves: tl.tuple = ()
-    for index in tl.static_range(len(parts)):
-        part = parts[index]
-        first, second = tl.split(
-            part.reshape(part.shape[0], 2, part.shape[1] // 2).permute(0, 2, 1)
-        )
-        halves += (first, second)
-    return halves
+def _chunks(x: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
+    """A tile that is in registers, cut into CHUNK columns each."""
+    parts: tl.tuple = (x,)
+    for _ in tl.static_range(_doublings(CHUNK, x.shape[1])):
+        halves: tl.tuple = ()
+        for index in tl.static_range(len(parts)):
+            pair = parts[index].reshape(x.shape[0], 2, parts[index].shape[1] // 2)
+            first, second = tl.split(pair.permute(0, 2, 1))
+            halves += (first, second)
+        parts = halves
+    return parts
 
 
 @triton.jit
@@ -238,12 +346,22 @@ def add_all_inputs(
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """`add_some_inputs` for each chunk of a tile that is in registers."""
-    parts = (x,)
-    for _ in tl.static_range(_doublings(CHUNK, side(C))):
-        parts = _halved(parts)
+    parts = _chunks(x, CHUNK)
     for index in tl.static_range((C + CHUNK - 1) // CHUNK):
         ins = index * CHUNK + tl.arange(0, CHUNK)
         total = add_some_inputs(total, parts[index], layer, ins, C, PRECISION)
+    return total
+
+
+@triton.jit
+def input_gradient(
+    grad: tl.tensor, layer: tl.tuple, C: tl.constexpr, PRECISION: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """The gradient of a layer's input, from CHUNK rows of its matrix at a time."""
+    parts, total = _chunks(grad, CHUNK), tl.full(grad.shape, 0.0, tl.float32)
+    for index in tl.static_range((C + CHUNK - 1) // CHUNK):
+        matrix = matrix_part(layer, index * CHUNK + tl.arange(0, CHUNK), tl.arange(0, side(C)), C)
+        total = tl.dot(parts[index], matrix, total, input_precision=PRECISION)
     return total
 
 
@@ -257,14 +375,15 @@ def store_projections(
     C: tl.constexpr,
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
+    STAGES: tl.constexpr = None,
 ) -> None:
     """Apply each of `layers` into its plane of `[len(layers), pixels, C]`."""
     x = x.to(planes.dtype.element_ty)
-    for start in range(0, C, CHUNK):
+    for start in tl.range(0, C, CHUNK, num_stages=STAGES):
         outs = start + tl.arange(0, CHUNK)
         for plane in tl.static_range(len(layers)):
             projected = some_outputs(x, layers[plane], outs, C, PRECISION)
-            store_columns(planes + plane * tl.cast(pixels, tl.int64) * C, at, outs, projected, C, C)
+            store_chunk(planes + plane * tl.cast(pixels, tl.int64) * C, at, start, projected, C)
 
 
 @triton.jit

@@ -1,8 +1,12 @@
-"""NAFNet's depthwise 3x3 convolution and gate, marching down the image with its taps in registers.
+"""NAFNet's depthwise 3x3 convolution and gate.
 
-The 2C channels come as two `[B, H, W, C]` halves, either planes or slices of one tensor. `taps` is
-`[10, 2C]` in float32: the nine weights and then the bias. A launch whose `gain` holds 0 does
-nothing, as stochastic depth has skipped its block.
+A program moves down a strip of the image and keeps its filter taps in registers. Each thread has
+two channels of a few neighbouring pixels, which share their loads. So one row of a strip is a tuple
+of `[THREADS, LANES]` tensors, with an entry for each of those pixels.
+
+The 2C channels come as two `[B, H, W, C]` halves, either separate tensors or slices of one. `taps`
+is `[10, 2C]` in float32: the nine weights and then the bias. A launch whose `gain` is 0 does
+nothing, because stochastic depth has skipped its block.
 """
 
 from collections.abc import Sequence
@@ -11,34 +15,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.runtime.launch import Unaligned, cdiv, triton_kernel
+from stereo_accel.kernels.runtime.card import multiprocessors
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, triton_kernel
 from stereo_accel.kernels.runtime.layout import pixel_stride
 from stereo_accel.kernels.tiles.pointwise import load_vector
 
-# Each strip re-reads two rows of its neighbours', and more strips fill more of the GPU.
-STRIP_ROWS = 16
-# The values in one row of a strip. Each needs twenty registers for its taps, or their gradients.
-GATE_VALUES, TAP_VALUES = 256, 512
+# The threads across a strip, and the neighbouring pixels of each.
+THREADS, PIXELS = tl.constexpr(4), tl.constexpr(4)
 
 
 class Gate:
-    """The launches for halves of one shape and stride."""
+    """Launches the kernels for halves of the shape of `like`, with pixels `stride` apart."""
 
-    def __init__(self, shape: Sequence[int], stride: int) -> None:
-        batch, height, width, channels = shape
+    def __init__(self, like: Tensor, stride: int) -> None:
+        batch, height, width, channels = like.shape
         lanes = min(max(channels & -channels, 16), 64)  # a divisor where possible, so none are idle
-        down, groups = cdiv(height, STRIP_ROWS), cdiv(channels, lanes)
-        self.image_strips = down * cdiv(width, GATE_VALUES // lanes)
-        self.tap_strips = batch * down * cdiv(width, TAP_VALUES // lanes)
-        shared = {"height": height, "width": width, "rows": cdiv(height, max(down, 1))}
-        shared |= {"C": channels, "STRIDE": stride, "LANES": lanes}
-        programs = batch * self.image_strips * groups
-        self._gate = shared | {"count": programs, "COLUMNS": GATE_VALUES // lanes}
-        self._back = shared | {"count": self.tap_strips * groups, "COLUMNS": TAP_VALUES // lanes}
+        across = cdiv(width, THREADS.value * PIXELS.value)
+        self._sizes = {"height": height, "width": width}
+        self._sizes |= {"C": channels, "STRIDE": stride, "LANES": lanes}
+        # The strips down an image that give each multiprocessor 12 warps. Backward has twice as
+        # many programs for each strip.
+        wanted = 12 * multiprocessors(like.device) // max(batch * across * cdiv(channels, 16), 1)
+        self._rows, self._backward_rows = _rows(height, wanted), _rows(height, wanted // 2)
+        self.image_strips = cdiv(height, self._rows) * across
+        self.backward_strips = batch * cdiv(height, self._backward_rows) * across
 
     @staticmethod
     def of(half: Tensor) -> "Gate":
-        return Gate(half.shape, pixel_stride(half, -1))
+        return Gate(half, pixel_stride(half, -1))
 
     def forward(
         self,
@@ -55,8 +59,10 @@ class Gate:
             taps=taps,
             out=out,
             sums=sums,
+            rows=self._rows,
+            strips=out.shape[0] * self.image_strips,
             gain=gain,
-            **self._gate,
+            **self._sizes,
         )
 
     def backward(
@@ -64,40 +70,39 @@ class Gate:
         halves: Sequence[Tensor],
         taps: Tensor,
         grad: Tensor,
-        d_convolved: Sequence[Tensor],
         d_halves: Sequence[Tensor],
         d_taps: Tensor,
-        shared_grad: Tensor | None = None,
+        image_grad: Tensor | None = None,
         gain: Tensor | None = None,
     ) -> None:
-        """Fill `d_halves`, laid out as `halves`, and `d_taps`, `[tap_strips, 10, 2C]`.
+        """Fill `d_halves`, laid out as `halves`, and `d_taps`, `[backward_strips, 10, 2C]`.
 
-        `d_convolved` is room for two tensors like `grad`. `shared_grad`, `[B, C]`, is added to the
-        gradient of every pixel of its image.
+        `image_grad`, `[B, C]`, is added to the gradient of every pixel of its image.
         """
-        _gate(
-            first_half=halves[0],
-            second_half=halves[1],
+        _gate_backward(
+            own=halves[0],
+            other=halves[1],
             taps=taps,
-            out=d_convolved[0],
-            second_out=d_convolved[1],
             grad=grad,
-            shared_grad=shared_grad,
-            gain=gain,
-            **self._gate,
-        )
-        _convolve_back(
-            grad=d_convolved[0],
-            second_grad=d_convolved[1],
-            source=halves[0],
-            second_source=halves[1],
-            taps=taps,
-            d_source=d_halves[0],
-            d_second_source=d_halves[1],
+            image_grad=image_grad,
+            d_own=d_halves[0],
+            d_other=d_halves[1],
             partial=d_taps,
+            rows=self._backward_rows,
+            strips=self.backward_strips,
             gain=gain,
-            **self._back,
+            **self._sizes,
         )
+
+
+def _rows(height: int, strips: int) -> int:
+    """A strip's height. Shorter strips give more programs, and taller ones reread fewer rows."""
+    strips = min(max(strips, cdiv(height, 16)), cdiv(height, 6))
+    return cdiv(height, strips) if height else 1
+
+
+def _tiles(LANES: int) -> list[Tile]:
+    return [{"num_warps": LANES // 16}]  # two channels a thread
 
 
 @triton.jit
@@ -107,33 +112,48 @@ def _find_strip(
     width: tl.tensor,
     rows: tl.tensor,
     C: tl.constexpr,
-    COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tuple:
-    """The strip's number, image, first row, row after its last, and its (columns, channels)."""
+    """The strip's number, its image, its range of rows, and its threads' `place`.
+
+    A place is each thread's first column, the channels, which of those exist, and the image width.
+    """
     GROUPS: tl.constexpr = (C + LANES - 1) // LANES
     strip, c = program // GROUPS, program % GROUPS * LANES + tl.arange(0, LANES)
-    across, down = tl.cdiv(width, COLUMNS), tl.cdiv(height, rows)
-    first, x = strip // across % down * rows, strip % across * COLUMNS + tl.arange(0, COLUMNS)
+    across, down = tl.cdiv(width, THREADS * PIXELS), tl.cdiv(height, rows)
+    first, x = strip // across % down * rows, strip % across * THREADS + tl.arange(0, THREADS)
     image = (strip // (across * down)).to(tl.int64)
-    return strip, image, first, tl.minimum(first + rows, height), (x, c)
+    place = (x[:, None] * PIXELS, c, ((c < C) | (C % LANES == 0))[None, :], width)
+    return strip, image, first, tl.minimum(first + rows, height), place
 
 
 @triton.jit
-def _in_row(base: tl.tensor, row: tl.tensor, place: tl.tuple, STRIDE: tl.constexpr) -> tl.tensor:
-    """Pointers to the strip's values in the row whose first pixel is `row`."""
-    return (base + row * STRIDE) + (place[0][:, None] * STRIDE + place[1][None, :])
+def _inside(place: tl.tuple, DX: tl.constexpr) -> tl.tensor:
+    return (place[0] + DX >= 0) & (place[0] + DX < place[3]) & place[2]
 
 
 @triton.jit
-def _inside(
-    place: tl.tuple, DX: tl.constexpr, width: tl.tensor, C: tl.constexpr, LANES: tl.constexpr
+def _row_pointers(
+    base: tl.tensor, row: tl.tensor, place: tl.tuple, STRIDE: tl.constexpr
 ) -> tl.tensor:
-    x = place[0][:, None] + DX
-    inside = (x >= 0) & (x < width)
-    if C % LANES != 0:
-        inside &= place[1][None, :] < C
-    return inside
+    return (base + row * place[3] * STRIDE) + (place[0] * STRIDE + place[1][None, :])
+
+
+@triton.jit
+def _load_row(
+    source: tl.tensor,
+    row: tl.tensor,
+    wanted: tl.tensor,
+    place: tl.tuple,
+    STRIDE: tl.constexpr,
+    HALO: tl.constexpr,
+) -> tl.tuple:
+    """Each thread's pixels and HALO more on either side, or zeros if the row is not `wanted`."""
+    pointers = _row_pointers(source, row, place, STRIDE)
+    loaded: tl.tuple = ()
+    for dx in tl.static_range(-HALO, PIXELS + HALO):
+        loaded += (tl.load(pointers + dx * STRIDE, wanted & _inside(place, dx), 0).to(tl.float32),)
+    return loaded
 
 
 @triton.jit
@@ -145,36 +165,33 @@ def _load_taps(taps: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _neighbours(
-    source: tl.tensor,
-    row: tl.tensor,
-    place: tl.tuple,
-    real: tl.tensor,
-    width: tl.tensor,
-    C: tl.constexpr,
-    STRIDE: tl.constexpr,
-    LANES: tl.constexpr,
-) -> tl.tuple:
-    """One row at `x - 1`, `x` and `x + 1`."""
-    pointers = _in_row(source, row, place, STRIDE)
-    loaded: tl.tuple = ()
-    for dx in tl.static_range(-1, 2):
-        inside = real & _inside(place, dx, width, C, LANES)
-        loaded += (tl.load(pointers + dx * STRIDE, inside, 0.0).to(tl.float32),)
-    return loaded
+def _zeros(COUNT: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """Distinct tensors: Triton does not carry `a` round a loop that sets `a = b` if `a is b`."""
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        zeros += (tl.full((THREADS, LANES), 0.0, tl.float32),)
+    return zeros
 
 
 @triton.jit
-def _add_row(
-    total: tl.tensor, row: tl.tuple, k0: tl.tensor, k1: tl.tensor, k2: tl.tensor
-) -> tl.tensor:
-    return total + row[0] * k0 + row[1] * k1 + row[2] * k2
+def _convolve(row: tl.tuple, k: tl.tuple, pending: tl.tuple) -> tl.tuple:
+    """Add an input row to the `pending` output rows, those above it and level with it.
+
+    Returns the row above, which is now complete, and the next two pending rows.
+    """
+    done, level, below = (), (), ()
+    for x in tl.static_range(len(row) - 2):
+        left, centre, right = row[x], row[x + 1], row[x + 2]
+        done += (pending[0][x] + left * k[6] + centre * k[7] + right * k[8],)
+        level += (pending[1][x] + left * k[3] + centre * k[4] + right * k[5],)
+        below += (k[9] + left * k[0] + centre * k[1] + right * k[2],)
+    return done, (level, below)
 
 
 @triton_kernel(
-    candidates=[{"num_warps": 4}, {"num_warps": 2}],  # two values a thread, or four
-    programs=lambda count: count,
-    writes=("out", "second_out", "sums"),
+    candidates=_tiles,
+    programs=lambda strips, C, LANES: strips * cdiv(C, LANES),
+    writes=("out", "sums"),
     skipped_by="gain",
 )
 def _gate(
@@ -182,71 +199,53 @@ def _gate(
     second_half: tl.tensor,
     taps: tl.tensor,
     out: tl.tensor,
+    sums: "tl.tensor | None",
     gain: "Unaligned",
     height: int,
     width: int,
     rows: int,
     C: tl.constexpr,
     STRIDE: tl.constexpr,
-    COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
-    sums: "tl.tensor | None" = None,
-    second_out: "tl.tensor | None" = None,
-    grad: "tl.tensor | None" = None,
-    shared_grad: "tl.tensor | None" = None,
 ) -> None:
-    """The product of the convolved halves or, given its gradient, the gradient of each factor."""
     if gain is not None and tl.load(gain) == 0:
         return
-    strip, image, first, stop, place = _find_strip(
-        tl.program_id(0), height, width, rows, C, COLUMNS, LANES
-    )
+    strip, image, first, stop, place = _find_strip(tl.program_id(0), height, width, rows, C, LANES)
     c = place[1]
-    j, k = _load_taps(taps, c, C), _load_taps(taps + C, c, C)
-    if shared_grad is not None:
-        shared = load_vector(shared_grad + image * C, c, C)
-    # A row is read once and feeds the output rows above it, level with it and below it.
-    a_above = tl.full((COLUMNS, LANES), 0.0, tl.float32)
-    a_level, b_above, b_level, total = a_above, a_above, a_above, a_above
-    for y in tl.range(first - 1, stop + 1, loop_unroll_factor=2):
-        row, real = (image * height + y) * width, (y >= 0) & (y < height)
-        a = _neighbours(first_half, row, place, real, width, C, STRIDE, LANES)
-        b = _neighbours(second_half, row, place, real, width, C, STRIDE, LANES)
-        a_done = _add_row(a_above, a, j[6], j[7], j[8])
-        b_done = _add_row(b_above, b, k[6], k[7], k[8])
-        a_above = _add_row(a_level, a, j[3], j[4], j[5])
-        b_above = _add_row(b_level, b, k[3], k[4], k[5])
-        a_level, b_level = _add_row(j[9], a, j[0], j[1], j[2]), _add_row(k[9], b, k[0], k[1], k[2])
-        done = (y > first) & _inside(place, 0, width, C, LANES)
-        if grad is None:
-            tl.store(_in_row(out, row - width, place, C), a_done * b_done, done)
+    a_taps, b_taps = _load_taps(taps, c, C), _load_taps(taps + C, c, C)
+    a_pending = (_zeros(PIXELS, LANES), _zeros(PIXELS, LANES))
+    b_pending, total = a_pending, tl.full((THREADS, LANES), 0.0, tl.float32)
+    for y in range(first - 1, stop + 1):
+        row, exists = image * height + y, (y >= 0) & (y < height)
+        a = _load_row(first_half, row, exists, place, STRIDE, 1)
+        b = _load_row(second_half, row, exists, place, STRIDE, 1)
+        a_done, a_pending = _convolve(a, a_taps, a_pending)
+        b_done, b_pending = _convolve(b, b_taps, b_pending)
+        pointers = _row_pointers(out, row - 1, place, C)
+        for x in tl.static_range(PIXELS):
+            product, wanted = a_done[x] * b_done[x], (y > first) & _inside(place, x)
+            tl.store(pointers + x * C, product, wanted)
             if sums is not None:
-                total += tl.where(done, a_done * b_done, 0.0)
-        else:
-            d_product = tl.load(_in_row(grad, row - width, place, C), done, 0.0).to(tl.float32)
-            if shared_grad is not None:
-                d_product += shared
-            tl.store(_in_row(out, row - width, place, C), d_product * b_done, done)
-            tl.store(_in_row(second_out, row - width, place, C), d_product * a_done, done)
+                total += tl.where(wanted, product, 0.0)
     if sums is not None:
         tl.store(sums + strip.to(tl.int64) * C + c, tl.sum(total, 0), c < C)
 
 
 @triton_kernel(
-    candidates=[{"num_warps": 4}, {"num_warps": 8}],
-    programs=lambda count: 2 * count,
-    writes=("d_source", "d_second_source"),
+    candidates=_tiles,
+    programs=lambda strips, C, LANES: 2 * strips * cdiv(C, LANES),
+    writes=("d_own", "d_other"),
     sums=("partial",),
     skipped_by="gain",
 )
-def _convolve_back(
-    grad: tl.tensor,
-    second_grad: tl.tensor,
-    source: tl.tensor,
-    second_source: tl.tensor,
+def _gate_backward(
+    own: tl.tensor,
+    other: tl.tensor,
     taps: tl.tensor,
-    d_source: tl.tensor,
-    d_second_source: tl.tensor,
+    grad: tl.tensor,
+    image_grad: "tl.tensor | None",
+    d_own: tl.tensor,
+    d_other: tl.tensor,
     partial: tl.tensor,
     gain: "Unaligned",
     height: int,
@@ -254,42 +253,56 @@ def _convolve_back(
     rows: int,
     C: tl.constexpr,
     STRIDE: tl.constexpr,
-    COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """One half's input gradient, and this strip's share of its taps' gradient."""
+    """The gradient of one half, and this strip's share of the gradient of that half's taps.
+
+    The other half's convolution is recomputed, one row ahead and one pixel wider on each side.
+    """
     if gain is not None and tl.load(gain) == 0:
         return
-    half = tl.program_id(0) % 2
+    half, program = tl.program_id(0) % 2, tl.program_id(0) // 2
     if half == 1:
-        grad, source, d_source = second_grad, second_source, d_second_source
-    strip, image, first, stop, place = _find_strip(
-        tl.program_id(0) // 2, height, width, rows, C, COLUMNS, LANES
-    )
-    c, inside = place[1], _inside(place, 0, width, C, LANES)
-    k = _load_taps(taps + half * C, c, C)
-    zero = tl.full((COLUMNS, LANES), 0.0, tl.float32)
-    d_above, d_level, level = zero, zero, zero
-    # Triton carries a variable round a loop only if one pass changes it, so `above` must not start
-    # as the same object as `level`, which it is assigned.
-    above = tl.full((COLUMNS, LANES), 0.0, tl.float32)
-    d_taps = (zero, zero, zero, zero, zero, zero, zero, zero, zero, zero)
-    for y in tl.range(first - 1, stop + 1, loop_unroll_factor=2):
-        row = (image * height + y) * width
-        g = _neighbours(grad, row, place, (y >= 0) & (y < height), width, C, C, LANES)
-        d_done = _add_row(d_above, g, k[2], k[1], k[0])
-        tl.store(_in_row(d_source, row - width, place, STRIDE), d_done, inside & (y > first))
-        d_above = _add_row(d_level, g, k[5], k[4], k[3])
-        d_level = _add_row(zero, g, k[8], k[7], k[6])
-        # The source is zero outside the strip, so each of its pixels counts in one program.
-        below = tl.load(_in_row(source, row + width, place, STRIDE), inside & (y + 1 < stop), 0.0)
-        sources = (above, level, below.to(tl.float32))
+        own, other, d_own = other, own, d_other
+    strip, image, first, stop, place = _find_strip(program, height, width, rows, C, LANES)
+    c = place[1]
+    k, other_taps = _load_taps(taps + half * C, c, C), _load_taps(taps + (1 - half) * C, c, C)
+    flipped = (k[8], k[7], k[6], k[5], k[4], k[3], k[2], k[1], k[0], tl.full((), -0.0, tl.float32))
+    if image_grad is not None:
+        d_image = load_vector(image_grad + image * C, c, C)
+    pending = (_zeros(PIXELS + 2, LANES), _zeros(PIXELS + 2, LANES))
+    d_pending = (_zeros(PIXELS, LANES), _zeros(PIXELS, LANES))
+    above, level, d_taps = _zeros(PIXELS, LANES), _zeros(PIXELS, LANES), _zeros(10, LANES)
+    for y in range(first - 2, stop + 2):
+        row, has_grad = image * height + y, (y >= first) & (y > 0) & (y <= height)
+        others = _load_row(other, row, (y >= 0) & (y < height), place, STRIDE, 2)
+        d_products = _load_row(grad, row - 1, has_grad, place, C, 1)
+        # The input counts as zero outside the strip, so each of its pixels is in one partial sum.
+        below = _load_row(own, row, (y >= first) & (y < stop), place, STRIDE, 0)
+        factors, pending = _convolve(others, other_taps, pending)
+        d: tl.tuple = ()  # the gradient of this half's convolution, in row y - 1
+        for x in tl.static_range(PIXELS + 2):
+            d_product = d_products[x]
+            if image_grad is not None:
+                d_product += tl.where(has_grad & _inside(place, x - 1), d_image, 0.0)
+            d += (d_product * factors[x],)
+
+        d_done, d_pending = _convolve(d, flipped, d_pending)
+        pointers = _row_pointers(d_own, row - 2, place, STRIDE)
+        for x in tl.static_range(PIXELS):
+            tl.store(pointers + x * STRIDE, d_done[x], (y >= first + 2) & _inside(place, x))
+
+        inputs, own_row = (above, level, below), tl.where((y > first) & (y <= stop), 1.0, 0.0)
         summed: tl.tuple = ()
-        for tap in tl.static_range(9):
-            summed += (d_taps[tap] + sources[tap // 3] * g[2 - tap % 3],)
-        summed += (d_taps[9] + tl.where((y >= first) & (y < stop), g[1], 0.0),)
-        d_taps = summed
-        above, level = level, sources[2]
+        for tap in tl.static_range(10):
+            total = d_taps[tap]
+            for x in tl.static_range(PIXELS):
+                if tap < 9:
+                    total += inputs[tap // 3][x] * d[x + 2 - tap % 3]
+                else:
+                    total += own_row * d[x + 1]
+            summed += (total,)
+        above, level, d_taps = level, below, summed
     partial += strip.to(tl.int64) * (20 * C) + half * C + c
     for tap in tl.static_range(10):
         tl.store(partial + tap * 2 * C, tl.sum(d_taps[tap], 0), c < C)

@@ -30,9 +30,9 @@ def depthwise_gate_backward(grad: Tensor, x: Tensor, taps: Tensor) -> tuple[Tens
 
     d_x, d_taps = _gradients(grad, x, taps)
     halves, grad = _dense(x).chunk(2, 3), _dense(grad)
-    gate, d_convolved = Gate.of(halves[0]), [torch.empty_like(grad) for _ in halves]
-    partial = taps.new_empty((gate.tap_strips, *taps.shape))
-    gate.backward(halves, taps, grad, d_convolved, _dense(d_x).chunk(2, 3), partial)
+    gate = Gate.of(halves[0])
+    partial = taps.new_empty((gate.backward_strips, *taps.shape))
+    gate.backward(halves, taps, grad, _dense(d_x).chunk(2, 3), partial)
     torch.sum(partial, 0, out=d_taps)
     return d_x, d_taps
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS, streaming_tiles
+from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS, chunked_tiles, streaming_tiles
 from stereo_accel.kernels.restoration.naf.kernels import (
     EPS,
     EXPAND,
@@ -15,10 +15,11 @@ from stereo_accel.kernels.restoration.naf.kernels import (
     WIDEN,
     find_pair,
 )
-from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, tiles_of, triton_kernel
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.pointwise import (
-    add_some_inputs,
+    add_all_inputs,
     find_layer,
+    input_gradient,
     load_columns,
     load_matrix,
     load_stream,
@@ -28,10 +29,12 @@ from stereo_accel.kernels.tiles.pointwise import (
     normalise,
     normalise_backward,
     pixel_tile,
+    store_chunk,
     store_columns,
     store_projections,
     store_stream,
     store_tile,
+    tile_order,
 )
 
 
@@ -50,6 +53,7 @@ def value_backward(
     gain: "Unaligned",
     half: tl.int64,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -59,7 +63,7 @@ def value_backward(
         return
     tiles = tl.cdiv(half, BLOCK)
     view = tl.program_id(0) // tiles
-    at = pixel_tile(view, tl.program_id(0) % tiles * BLOCK, half, BLOCK)
+    at = pixel_tile(view, tl.program_id(0) % tiles * BLOCK, half, BLOCK, GROUP)
     dtype = average.dtype.element_ty
     d_out, total = load_tile(grad, at, C).to(dtype), tl.full((BLOCK,), 0.0, tl.float32)
     for start in range(0, C, CHUNK):
@@ -77,35 +81,32 @@ def _load_attention(
     attention: tl.tensor,
     image: tl.tensor,
     at: tl.tuple,
-    columns: tl.tensor,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     GLOBAL: tl.constexpr,
 ) -> tl.tensor:
     if GLOBAL:
-        loaded = load_vector(attention + image * C, columns, C)
+        loaded = load_vector(attention + image * C, tile_order(tl.arange(0, side(C)), GROUP), C)
     else:
-        loaded = load_columns(attention, at, columns, C, C).to(tl.float32)
+        loaded = load_tile(attention, at, C).to(tl.float32)
     return loaded
 
 
-def mix_pixels(channels: int, dtype: torch.dtype) -> int:
+def mix_pixels(channels: int, dtype: torch.dtype, arch: int) -> int:
     """BLOCK for `mix_backward`. It is not tuned, as each tile has a row of partial sums."""
-    if dtype == torch.float32:
-        return 64 if channels <= 64 else 32
-    return 64 if channels <= 64 else 128
+    if channels <= 64:
+        return 64
+    return 32 if dtype == torch.float32 else 64 if arch in WARP_GROUPS else 128
 
 
 def _mix_tiles(C: int, matrices: Tensor, arch: int) -> list[Tile]:
-    names, whole = ("CHUNK", "num_warps", "num_stages"), side(C)
     if matrices.dtype == torch.float32:
-        return tiles_of(names, (min(whole, 32), 4, 2) if C <= 64 else (32, 8, 1))
-    if C <= 64:
-        return tiles_of(names, (whole, 4, 2), (max(whole // 2, 16), 4, 3))
-    return (
-        tiles_of(names, (32, 8, 2), (16, 8, 3))
-        if arch in WARP_GROUPS
-        else tiles_of(names, (16, 8, 3 if arch == 80 and C > 96 else 2))
-    )
+        rows = [(32, 32, 4, 2) if C <= 64 else (32, 32, 8, 1)]
+    elif arch in WARP_GROUPS:
+        rows = [(64 if C <= 64 else 32, 128, 4, 2), (32, 32, 4, 3)]
+    else:
+        rows = [(32, 32, 4 if C <= 64 else 8, stages) for stages in (2, 3)]
+    return chunked_tiles(C, ("CHUNK", "OUTER", "num_warps", "num_stages"), *rows)
 
 
 @triton_kernel(
@@ -140,10 +141,13 @@ def mix_backward(
     images: int,
     length: int,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     GLOBAL: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
+    OUTER: tl.constexpr,
+    num_stages: tl.constexpr,
 ) -> None:
     """Recompute the expansion and `mix` on images of `length` pixels, and go back to the gate.
 
@@ -154,64 +158,61 @@ def mix_backward(
         return
     tiles, c = tl.cdiv(length, BLOCK), tl.arange(0, side(C))
     image = (tl.program_id(0) // tiles).to(tl.int64)
-    at = pixel_tile(image, tl.program_id(0) % tiles * BLOCK, length, BLOCK)
+    at = pixel_tile(image, tl.program_id(0) % tiles * BLOCK, length, BLOCK, GROUP)
     dtype = gated.dtype.element_ty
     pixels = tl.cast(images, tl.int64) * length
-    project = find_layer(matrices, biases, PROJECT, C, False)
-    widen = find_pair(matrices, biases, WIDEN, C, False)
-    narrow = find_layer(matrices, biases, NARROW, C, False)
+    expand = find_pair(matrices, biases, EXPAND, C, side(C) == CHUNK)
+    project = find_layer(matrices, biases, PROJECT, C, side(C) == OUTER)
+    widen = find_pair(matrices, biases, WIDEN, C, side(C) == CHUNK)
+    narrow = find_layer(matrices, biases, NARROW, C, side(C) == CHUNK)
 
-    normal = normalise(load_tile(x, at, C).to(tl.float32), C, EPS)[0].to(dtype)
+    y, attended = load_tile(x, at, C), load_tile(gated, at, C)
+    normal = normalise(y.to(tl.float32), C, EPS)[0].to(dtype)
     store_tile(normal1_out, at, normal, C)
-    expand = find_pair(matrices, biases, EXPAND, C, False)
-    store_projections(normal, expand, expanded, pixels, at, C, PRECISION, CHUNK)
-
-    y = load_tile(x, at, C) + load_vector(project[1], c, C)
-    for start in tl.range(0, C, CHUNK, loop_unroll_factor=2):
-        ins = start + tl.arange(0, CHUNK)
-        attended = load_columns(gated, at, ins, C, C)
-        attended = (attended * _load_attention(attention, image, at, ins, C, GLOBAL)).to(dtype)
-        store_columns(attended_out, at, ins, attended, C, C)
-        y = add_some_inputs(y, attended, project, ins, C, PRECISION)
+    store_projections(normal, expand, expanded, pixels, at, C, PRECISION, CHUNK, num_stages)
+    if C > 64:  # loaded again, rather than held in float32 through that loop
+        y = load_tile(x, at, C)
+    attended = (attended * _load_attention(attention, image, at, C, GROUP, GLOBAL)).to(dtype)
+    store_tile(attended_out, at, attended, C)
+    y = add_all_inputs(y + load_vector(project[1], c, C), attended, project, C, PRECISION, OUTER)
+    d_out = load_tile(grad, at, C).to(dtype)
     normal, inverse_deviation = normalise(y, C, EPS)
     normal = normal.to(dtype)
     store_tile(normal2_out, at, normal, C)
 
-    d_out = load_tile(grad, at, C).to(dtype)
     d_normal = tl.full((BLOCK, side(C)), 0.0, tl.float32)
-    for start in range(0, C, CHUNK):
+    for start in tl.range(0, C, CHUNK, num_stages=num_stages):
         hidden = start + tl.arange(0, CHUNK)
         first, second = matrix_part(widen[0], hidden, c, C), matrix_part(widen[1], hidden, c, C)
         a = tl.dot(normal, tl.trans(first), input_precision=PRECISION)
         b = tl.dot(normal, tl.trans(second), input_precision=PRECISION)
         a, b = a + load_vector(widen[0][1], hidden, C), b + load_vector(widen[1][1], hidden, C)
+        store_chunk(hidden_out, at, start, a * b, C)
         d_hidden = tl.dot(d_out, matrix_part(narrow, c, hidden, C), input_precision=PRECISION)
         d_a, d_b = (d_hidden * b).to(dtype), (d_hidden * a).to(dtype)
-        store_columns(hidden_out, at, hidden, a * b, C, C)
-        store_columns(d_first_out, at, hidden, d_a, C, C)
-        store_columns(d_second_out, at, hidden, d_b, C, C)
+        store_chunk(d_first_out, at, start, d_a, C)
+        store_chunk(d_second_out, at, start, d_b, C)
         d_normal = tl.dot(d_a, first, d_normal, input_precision=PRECISION)
         d_normal = tl.dot(d_b, second, d_normal, input_precision=PRECISION)
-    if CHUNK < C:  # read back, as the loop holds it in another layout and has no room for two
+    if C > 64:  # read back, as the loop has no registers to spare for a second form of it
         tl.debug_barrier()
         normal = load_tile(normal2_out, at, C)
     d = normalise_backward(d_normal, normal, inverse_deviation, C)
     d += load_stream(grad, grad_low, at, C)
+    # Loaded again rather than held in registers through the loop.
+    factor, attended = (
+        _load_attention(attention, image, at, C, GROUP, GLOBAL),
+        load_tile(gated, at, C),
+    )
     store_stream(d_y, d_y_low, at, d, C)
 
-    d = d.to(dtype)
-    for start in range(0, C, CHUNK):
-        ins = start + tl.arange(0, CHUNK)
-        d_attended = tl.dot(d, matrix_part(project, c, ins, C), input_precision=PRECISION)
-        # Loaded again rather than held in registers through the loops.
-        factor = _load_attention(attention, image, at, ins, C, GLOBAL)
-        store_columns(d_gated, at, ins, d_attended * factor, C, C)
-        d_factor = d_attended * load_columns(gated, at, ins, C, C)
-        if GLOBAL:
-            own_row = d_attention + tl.program_id(0).to(tl.int64) * C
-            tl.store(own_row + ins, tl.sum(d_factor, 0), ins < C)
-        else:
-            store_columns(d_attention, at, ins, d_factor, C, C)
+    d = input_gradient(d.to(dtype), project, C, PRECISION, OUTER)
+    store_tile(d_gated, at, d * factor, C)
+    if GLOBAL:
+        own_row = d_attention + tl.program_id(0).to(tl.int64) * C
+        tl.store(own_row + tile_order(c, GROUP), tl.sum(d * attended, 0), c < C)
+    else:
+        store_tile(d_attention, at, d * attended, C)
 
 
 def add_runs(partial: Tensor, totals: Tensor, gains: Tensor | None) -> None:

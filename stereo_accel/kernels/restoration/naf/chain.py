@@ -1,6 +1,6 @@
 """Launches the forward pass of a chain of NAFBlocks and SCAMs, on `[B, H, W, C]` tensors.
 
-A block and its SCAM are four kernels. Inference holds five and a half feature maps at a time.
+A block and its SCAM are four kernels. Inference holds four and a half feature maps at a time.
 Training keeps five half-precision tensors of each block, and the backward pass recomputes the rest.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from stereo_accel.kernels.pointwise.kernels import Stream, project
 from stereo_accel.kernels.restoration.depthwise_gate.kernels import Gate
 from stereo_accel.kernels.restoration.naf import kernels
-from stereo_accel.kernels.restoration.naf.folding import Folded, fold_tables
+from stereo_accel.kernels.restoration.naf.folding import Folded, channel_group, fold_tables
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
 from stereo_accel.kernels.restoration.naf.weights import EPS, QUERY, Parameters
 from stereo_accel.kernels.runtime.precision import dot_precision
@@ -47,17 +47,17 @@ class Saved(NamedTuple):
         return [Saved(*entries) for entries in zip(*padded, strict=True)]
 
 
-class Room(NamedTuple):
+class Buffers(NamedTuple):
     """Where the stages work. Several of these may be the same memory."""
 
     out: Tensor
     stream: Any  # between the stages
     low: Any  # its further bits
     mixed_low: Any
-    # Pairs of maps. One holds the expansion and then what `mix` writes; the other holds what lies
-    # between those two, and then the next expansion. So they change places with each stage.
-    pair: Any
-    other_pair: Any
+    expanded: Any  # two maps; once the gate has read them, the first holds the column means
+    gated: Any  # `mix` then writes its result over them
+    queries: Any  # if they are needed and not saved
+    key_scales: Any  # in place of the queries
 
 
 class Chain:
@@ -68,7 +68,8 @@ class Chain:
         self.batch, self.height, self.width, self.channels = self.shape
         self.precision = dot_precision(dtype, convolution=True)
         self.score_precision = dot_precision(dtype)
-        self.gate = Gate(self.shape, self.channels)
+        self.group = channel_group(self.channels, dtype)
+        self.gate = Gate(x, self.channels)
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.x.new_empty(shape or self.shape, dtype=dtype or self.dtype)
@@ -90,45 +91,47 @@ def forward(
 ) -> None:
     """Fill `out` and `stacks`. Training brings its `tables`. With `overwrite`, `out` may be `x`."""
     depth, training = parameters.depth, bool(tables)
-    room = _make_room(x, out, parameters, dtype, training, gains is not None, overwrite)
+    buffers = _allocate(x, out, parameters, dtype, training, bool(stacks), gains, overwrite)
     step = depth if training else max(1, FOLDED_AT_ONCE // (11 * x.shape[3] ** 2))
     for first in range(0, depth, step):
         stop = min(first + step, depth)
         some = list(tables) or parameters.tables(first, stop)
-        _run_stages(x, some, list(stacks), gains, first, stop, depth, window, dtype, *room)
+        _run_stages(x, some, list(stacks), gains, first, stop, depth, window, dtype, *buffers)
 
 
-def _make_room(
+def _allocate(
     x: Tensor,
     out: Tensor,
     parameters: Parameters,
     dtype: torch.dtype,
     training: bool,
-    blends: bool,
+    saves_queries: bool,
+    gains: Tensor | None,
     overwrite: bool,
-) -> Room:
-    """No two are the same object, which a recording could not tell apart."""
+) -> Buffers:
+    """Shared memory is handed out as separate views, so that a recording can tell them apart."""
     shape, depth = x.shape, parameters.depth
     staged = parameters.blocks and parameters.fusions
-    stream = low = mixed_low = None
+    stream = low = mixed_low = expanded = gated = queries = key_scales = None
     if depth > 1 and not training:
         spare = [t for t in ((out, x) if overwrite else (out,)) if t.dtype == dtype]
         stream = spare[0].view(shape) if spare else x.new_empty(shape, dtype=dtype)
     if (depth > 1 or staged) and dtype != FLOAT:
         low = x.new_empty(shape, dtype=torch.int8)
         # They are updated in place, unless those from before the block are needed again.
-        mixed_low = torch.empty_like(low) if blends else low.view(shape)
-    if not parameters.blocks:
-        pair, other = None if training else x.new_empty((1, *shape), dtype=dtype), None
-    else:
-        pair = x.new_empty((2, *shape), dtype=dtype)
-        if training:
-            other = None
-        elif staged and out.element_size() == 2 * dtype.itemsize:
-            other = out.view(dtype).view(2, *shape)  # autocast's result is written last of all
-        else:
-            other = x.new_empty((2 if staged else 1, *shape), dtype=dtype)
-    return Room(out.view(shape) if out is x else out, stream, low, mixed_low, pair, other)
+        mixed_low = low.view(shape) if gains is None else torch.empty_like(low)
+    if staged and not training and out is not x and out.element_size() == 2 * dtype.itemsize:
+        expanded = out.view(dtype).view(2, *shape)  # autocast's result is written last of all
+    elif parameters.blocks:
+        expanded = x.new_empty((2, *shape), dtype=dtype)
+    if parameters.blocks and not training:
+        gated = x.new_empty(shape, dtype=dtype)
+    if staged and not saves_queries and dtype != FLOAT:
+        key_scales = x.new_empty(shape[:3], dtype=FLOAT)
+    elif parameters.fusions and not saves_queries:
+        queries = x.new_empty(shape, dtype=dtype)
+    out = out.view(shape) if out is x else out
+    return Buffers(out, stream, low, mixed_low, expanded, gated, queries, key_scales)
 
 
 @recorded
@@ -142,91 +145,62 @@ def _run_stages(
     depth: int,
     window: Window,
     dtype: torch.dtype,
-    *room: Tensor | None,
+    *memory: Any,
 ) -> None:
     """The stages from `first` to `stop`. `tables` also have the block after those, if any."""
-    blocks, fusions = fold_tables(tables, dtype)
-    saved = Saved(*stacks).by_block(depth)
+    buffers, saved = Buffers(*memory), Saved(*stacks).by_block(depth)
+    blocks, fusions = fold_tables(tables, dtype, fold_keys=buffers.key_scales is not None)
     factors = (None,) * depth if gains is None else gains.unbind()
-    stages = _Stages(x, window, dtype, Room(*room), pools_globally=bool(blocks) and not window)  # type: ignore[arg-type]
+    stages = _Stages(x, window, dtype, buffers, pools_globally=bool(blocks) and not window)
     for place, index in enumerate(range(first, stop)):
+        kept, gain, last = saved[index], factors[index], index == depth - 1
         before = Stream(x) if index == 0 else stages.stream_after(saved[index - 1])
-        out = Stream(stages.room.out) if index == depth - 1 else stages.stream_after(saved[index])
+        out = Stream(buffers.out) if last else stages.stream_after(kept)
+        if blocks and (index == 0 or not fusions):  # otherwise the SCAM before has done this
+            stages.project(before.high, *blocks[place][:2], buffers.expanded)
         if not fusions:
-            stages.block(blocks[place], before, out, saved[index])
+            stages.block(blocks[place], None, before, out, kept, None)
         elif not blocks:
-            stages.scam(fusions[place], before, out, saved[index])
+            stages.queries_from(before.high, fusions[place], kept)
+            stages.scam(fusions[place], None, before, before, out, kept, None)
         else:
-            layers = blocks[place], fusions[place], blocks[place + 1] if index < depth - 1 else None
-            stages.both(
-                index, depth - 1 - index, *layers, before, out, saved[index], factors[index]
-            )
+            mixed = Stream(_kept_or(kept.mixed, buffers.gated), buffers.mixed_low)
+            stages.block(blocks[place], fusions[place], before, mixed, kept, gain)
+            following = None if last else blocks[place + 1]
+            stages.scam(fusions[place], following, before, mixed, out, kept, gain)
 
 
 class _Stages(Chain):
     def __init__(
-        self, x: Tensor, window: Window, dtype: torch.dtype, room: Room, pools_globally: bool
+        self, x: Tensor, window: Window, dtype: torch.dtype, buffers: Buffers, pools_globally: bool
     ) -> None:
         super().__init__(x, window, dtype)
-        self.room, self.sums = room, None
+        self.buffers, self.sums = buffers, None
         if pools_globally:
             self.sums = self.new(self.batch, self.gate.image_strips, self.channels, dtype=FLOAT)
             self.image_gains = self.new(self.batch, self.channels, dtype=FLOAT)
 
     def stream_after(self, kept: Saved) -> Stream:
-        return Stream(_kept_or(kept.outputs, self.room.stream), self.room.low)
+        return Stream(_kept_or(kept.outputs, self.buffers.stream), self.buffers.low)
 
-    def block(self, block: Folded, x: Stream, out: Stream, kept: Saved) -> None:
-        pair, other = self.room.pair, self.room.other_pair
-        project(x.high, EPS, self.precision, block[:2], pair)
-        gated = kept.gated if other is None else other[0]
-        self._mix(block, x, self._gate(block, pair, gated, pair[0], kept, None), out, None)
+    def project(self, x: Tensor, matrices: Tensor, biases: Tensor, planes: Tensor) -> None:
+        project(x, EPS, self.precision, (matrices, biases), planes, group=self.group)
 
-    def scam(self, fusion: Folded, x: Stream, out: Stream, kept: Saved) -> None:
-        queries = kept[:2] if kept.query_left is not None else self.room.pair[0].chunk(2)
-        for layer, (pixels, query) in enumerate(zip(x.high.chunk(2), queries, strict=True), QUERY):
-            layers = fusion.matrices[layer], fusion.biases[layer]
-            project(pixels, EPS, self.precision, layers, query[None])
-        self._fuse(fusion, x, queries, x, out, None, kept, None, None)
+    def queries_from(self, x: Tensor, fusion: Folded, kept: Saved) -> None:
+        views = zip(x.chunk(2), self._queries(kept), strict=True)
+        for layer, (pixels, query) in enumerate(views, QUERY):
+            self.project(pixels, fusion.matrices[layer], fusion.biases[layer], query[None])
 
-    def both(
-        self,
-        done: int,
-        to_come: int,
-        block: Folded,
-        fusion: Folded,
-        following: Folded | None,
-        x: Stream,
-        out: Stream,
-        kept: Saved,
-        gain: Tensor | None,
-    ) -> None:
-        """A NAFBlock and its SCAM, which ends with the `following` block's expansion."""
-        here, there = self.room.pair, _kept_or(self.room.other_pair, self.room.pair)
-        if to_come % 2:
-            here, there = there, here
-        if not done:
-            project(x.high, EPS, self.precision, block[:2], here)
-        pooled = self._gate(block, here, _kept_or(kept.gated, there[0]), there[1], kept, gain)
-        mixed = Stream(_kept_or(kept.mixed, here[0]), self.room.mixed_low)
-        queries = kept[:2] if kept.query_left is not None else here[1].chunk(2)
-        self._mix(block, x, pooled, mixed, gain, fusion, queries)
-        self._fuse(fusion, mixed, queries, x, out, gain, kept, following, following and there)
+    def _queries(self, kept: Saved) -> Sequence[Any]:
+        return kept[:2] if self.buffers.queries is None else self.buffers.queries.chunk(2)
 
-    def _gate(
-        self,
-        block: Folded,
-        expanded: Tensor,
-        gated: Tensor,
-        column_means: Tensor,
-        kept: Saved,
-        gain: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The gated features, with the means down their columns or else their images' gains."""
-        self.gate.forward(expanded.unbind(), block.taps, gated, self.sums, gain)
+    def _pool(self, block: Folded, gated: Tensor, kept: Saved, gain: Tensor | None) -> Tensor:
+        """Channel attention, from the means down each column or else from each image's mean."""
         if self.window:
-            window_mean(gated, 1, self.window[0], self.precision, gain=gain, out=column_means)
-            return gated, column_means
+            return window_mean(
+                gated, 1, self.window[0], self.precision,
+                layers=block, group=self.group, gain=gain, out=self.buffers.expanded,
+            )  # fmt: skip
         image_gains = _kept_or(kept.image_gains, self.image_gains)
         through_image_gains(
             parts=self.sums,
@@ -240,25 +214,32 @@ class _Stages(Chain):
             share=1 / (self.height * self.width),
             C=self.channels,
         )
-        return gated, image_gains
+        return image_gains
 
-    def _mix(
+    def block(
         self,
         block: Folded,
+        fusion: Folded | None,
         x: Stream,
-        pooled: tuple[Tensor, Tensor],
         out: Stream,
+        kept: Saved,
         gain: Tensor | None,
-        fusion: Folded | None = None,
-        queries: Sequence[Tensor | None] = (None, None),
     ) -> None:
-        views, window = 2 if fusion else 1, self.window
+        """A NAFBlock after its first layer, and the start of the SCAM `fusion`."""
+        views, window, gated = (
+            1 + bool(fusion),
+            self.window,
+            _kept_or(kept.gated, self.buffers.gated),
+        )
+        self.gate.forward(self.buffers.expanded.unbind(), block.taps, gated, self.sums, gain)
+        pooled = self._pool(block, gated, kept, gain)
+        queries = self._queries(kept) if fusion else (None, None)
         kernels.mix(
             x=x.high,
             x_low=x.low,
-            gated=pooled[0],
-            image_gains=None if window else pooled[1],
-            column_means=pooled[1] if window else None,
+            gated=gated,
+            image_gains=None if window else pooled,
+            column_means=pooled if window else None,
             matrices=block.matrices,
             biases=block.biases,
             out=out.high,
@@ -267,32 +248,37 @@ class _Stages(Chain):
             fusion_biases=fusion and fusion.biases,
             query_left=queries[0],
             query_right=queries[1],
+            key_scales=self.buffers.key_scales,
             gain=gain,
             lines=self.batch // views * (self.height if window else 1),
             length=self.width * (1 if window else self.height),
-            window=min(window[1], self.width) if window else 0,
+            height=self.height,
+            tall=min(window[0], self.height) if window else 0,
+            wide=min(window[1], self.width) if window else 0,
             C=self.channels,
+            GROUP=self.group,
             VIEWS=views,
             PRECISION=self.precision,
         )
 
-    def _fuse(
+    def scam(
         self,
         fusion: Folded,
-        x: Stream,
-        queries: Sequence[Tensor],
-        before: Stream,
-        out: Stream,
-        gain: Tensor | None,
-        kept: Saved,
         following: Folded | None,
-        expanded: Tensor | None,
+        before: Stream,
+        x: Stream,
+        out: Stream,
+        kept: Saved,
+        gain: Tensor | None,
     ) -> None:
+        """The rest of a SCAM, and the first layer of the `following` NAFBlock."""
+        queries = self._queries(kept)
         kernels.fuse_views(
             x=x.high,
             x_low=x.low,
             query_left=queries[0],
             query_right=queries[1],
+            key_scales=self.buffers.key_scales,
             matrices=fusion.matrices,
             biases=fusion.biases,
             gain=gain,
@@ -304,10 +290,11 @@ class _Stages(Chain):
             logsumexp=kept.logsumexp,
             next_matrices=following and following.matrices,
             next_biases=following and following.biases,
-            expanded=expanded,
+            expanded=following and self.buffers.expanded,
             lines=self.batch // 2 * self.height,
             length=self.width,
             C=self.channels,
+            GROUP=self.group,
             PRECISION=self.precision,
             SCORE_PRECISION=self.score_precision,
         )

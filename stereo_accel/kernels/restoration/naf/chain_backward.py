@@ -24,6 +24,7 @@ from stereo_accel.kernels.restoration.naf.chain import FLOAT, Chain, Saved, Wind
 from stereo_accel.kernels.restoration.naf.folding import Folded, fold_tables, unfold
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
 from stereo_accel.kernels.restoration.naf.weights import BLOCK, CHANNEL_GAIN, EPS, SCAM, by_kind
+from stereo_accel.kernels.runtime.card import card_of
 from stereo_accel.kernels.runtime.launch import cdiv
 from stereo_accel.kernels.runtime.recording import recorded
 
@@ -152,6 +153,7 @@ class _Stages(Chain):
                     d_input,
                     EPS,
                     self.precision,
+                    group=self.group,
                     gain=gain,
                     d_block=None if gain is None else entering,
                 )
@@ -167,15 +169,14 @@ class _Stages(Chain):
     ) -> tuple[_Totals, Any]:
         """Make the room that every block uses in turn; returns that of the layers and the taps."""
         batch, height, width, channels = self.shape
-        # These two serve a SCAM's attention, and then its NAFBlock's gate.
-        self.passing = self.new(), self.new()
         if fusions:
+            self.d_average, self.d_value = self.new(), self.new()
             self.d_query, self.normal = self.new(1, *self.shape), self.new()
             self.delta = self.new(batch, height, width, dtype=FLOAT)
-            fields = (self.passing[0], self.delta, self.d_query[0], self.passing[1])
+            fields = (self.d_average, self.delta, self.d_query[0], self.d_value)
             self.views = list(zip(*(field.chunk(2) for field in fields), strict=True))
         if blocks:
-            self.mix_pixels = kernels.mix_pixels(channels, self.dtype)
+            self.mix_pixels = kernels.mix_pixels(channels, self.dtype, card_of(self.x.device).arch)
             self.d_y = self.new_stream()
             self.d_gated, *self.factors = self.new(7, *self.shape).unbind()
             self.expanded, self.d_expanded = self.new(2, *self.shape), self.new(2, *self.shape)
@@ -195,7 +196,7 @@ class _Stages(Chain):
         pixels = batch // views * height * width
         runs, _ = split_pixels(pixels, SHORTEST_RUN, views * count, self.x.device)
         layers = torch.Size((runs, views, count, channels + 1, channels))
-        taps = torch.Size((self.gate.tap_strips * blocks, 10, 2 * channels))
+        taps = torch.Size((self.gate.backward_strips * blocks, 10, 2 * channels))
         budget = max(PARTIAL_BYTES, 5 * depth * self.x.numel() * self.dtype.itemsize // 32)
         group = min(max(1, budget // (4 * (layers.numel() + taps.numel()))), depth)
         return _Totals(self, depth, group, layers, gains), blocks and _Totals(
@@ -213,16 +214,16 @@ class _Stages(Chain):
         gain: Tensor | None,
     ) -> list[tuple[Tensor, Tensor]]:
         """Back through a SCAM. Returns its layers' results' gradients, each with their input."""
-        d_average, d_value = self.passing
         kernels.value_backward(
             grad=grad.high,
             matrices=fusion.matrices,
             average=kept.averages,
-            d_average=d_average,
+            d_average=self.d_average,
             delta=self.delta,
             gain=gain,
             half=self.batch // 2 * self.height * self.width,
             C=self.channels,
+            GROUP=self.group,
             PRECISION=self.precision,
         )
         left, right = (
@@ -240,9 +241,10 @@ class _Stages(Chain):
             d_x,
             EPS,
             self.precision,
+            group=self.group,
             views=2,
             normal=self.normal,
-            d_direct=d_value,
+            d_direct=self.d_value,
             d_outside=d_outside,
             gain=gain,
         )
@@ -288,6 +290,7 @@ class _Stages(Chain):
             images=self.batch,
             length=length,
             C=self.channels,
+            GROUP=self.group,
             GLOBAL=not self.window,
             BLOCK=self.mix_pixels,
             PRECISION=self.precision,
@@ -314,7 +317,6 @@ class _Stages(Chain):
             self.halves,
             block.taps,
             self.d_gated,
-            self.passing,
             self.d_halves,
             taps.slot(index),
             None if self.window else self.d_shared,

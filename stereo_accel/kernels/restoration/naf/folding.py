@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.restoration.naf.weights import BLOCK, SCAM, Kind, Tables, by_kind
+from stereo_accel.kernels.restoration.naf.weights import BLOCK, SCAM, VALUE, Kind, Tables, by_kind
 from stereo_accel.kernels.runtime.launch import Unaligned, side, triton_kernel
-from stereo_accel.kernels.tiles.pointwise import load_columns, store_columns
+from stereo_accel.kernels.tiles.attention import LOG2_E
+from stereo_accel.kernels.tiles.pointwise import centred, load_columns, store_columns, tile_order
 
-_ROWS = tl.constexpr(32)
+_ROWS, _VALUE = tl.constexpr(32), tl.constexpr(VALUE)
 
 
 class Folded(NamedTuple):
@@ -27,13 +28,23 @@ class Folded(NamedTuple):
     taps: Any = None  # a NAFBlock's [10, 2C], in float32
 
 
-def fold_tables(tables: Sequence[Tensor], dtype: torch.dtype) -> tuple[list[Folded], list[Folded]]:
-    """The NAFBlocks and the SCAMs of a chain's tables."""
+def channel_group(channels: int, dtype: torch.dtype) -> int:
+    """The GROUP of `tile_order`: 16 bytes for each of four threads, if that divides the width."""
+    group = min(channels & -channels, 64 // dtype.itemsize)
+    return group if group >= 16 else 0
+
+
+def fold_tables(
+    tables: Sequence[Tensor], dtype: torch.dtype, fold_keys: bool = False
+) -> tuple[list[Folded], list[Folded]]:
+    """The NAFBlocks and the SCAMs of a chain's tables. `_fold_keys` explains `fold_keys`."""
     blocks, fusions = by_kind(tables)
-    return _fold_kind(BLOCK, blocks, dtype), _fold_kind(SCAM, fusions, dtype)
+    return _fold_kind(BLOCK, blocks, dtype, False), _fold_kind(SCAM, fusions, dtype, fold_keys)
 
 
-def _fold_kind(kind: Kind, tables: Tables | None, dtype: torch.dtype) -> list[Folded]:
+def _fold_kind(
+    kind: Kind, tables: Tables | None, dtype: torch.dtype, fold_keys: bool
+) -> list[Folded]:
     if tables is None:
         return []
     rows, vectors, taps = tables
@@ -57,6 +68,8 @@ def _fold_kind(kind: Kind, tables: Tables | None, dtype: torch.dtype) -> list[Fo
         LAYERS=kind.layers,
         TO_A_NORM=kind.to_a_norm,
         VECTORS=kind.vectors,
+        GROUP=channel_group(channels, dtype),
+        FOLD_KEYS=fold_keys,
     )
     return [Folded(*block) for block in zip(*(stack.unbind() for stack in stacks), strict=True)]
 
@@ -124,8 +137,58 @@ def _tap_places(block: tl.tensor, C: tl.constexpr) -> tl.tuple:
     )
 
 
+@triton.jit
+def _folded_rows(
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    layer: tl.tensor,
+    outs: tl.tensor,
+    ins: tl.tensor,
+    C: tl.constexpr,
+    LAYERS: tl.constexpr,
+    TO_A_NORM: tl.constexpr,
+) -> tl.tuple:
+    """The rows `outs` of a layer's folded matrix and bias, in float32."""
+    normed, norm_at, gained, gain_at = _neighbours(layer, C, LAYERS, TO_A_NORM)
+    scale = _load(vectors + norm_at + ins, normed & (ins < C), 1.0)[None, :]
+    shift = _load(vectors + norm_at + C + ins, normed & (ins < C), 0.0)[None, :]
+    weight = load_columns(rows + layer * C * C, (outs, outs < C), ins, C, C).to(tl.float32)
+    gain = _load(rows + gain_at + outs, gained & (outs < C), 1.0)
+    bias = _load(vectors + layer * C + outs, outs < C, 0.0) + tl.sum(weight * shift, 1)
+    return weight * scale * gain[:, None], bias * gain
+
+
+@triton.jit
+def _fold_keys(
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    view: tl.tensor,
+    C: tl.constexpr,
+    LAYERS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """A view's query layer, followed by the transpose of the other view's, which makes the keys.
+
+    Such a query is scored against the other view's features themselves. A key's bias shifts all
+    scores alike, and drops out. Centring the matrices takes the place of centring the features,
+    so that all that is left of LayerNorm is a factor for each pixel.
+    """
+    c = tl.arange(0, side(C))
+    matrix, bias = tl.zeros((side(C), side(C)), tl.float32), tl.zeros((side(C),), tl.float32)
+    for first in range(0, C, _ROWS):
+        outs, ins = first + tl.arange(0, _ROWS), tile_order(c, GROUP)
+        query, query_bias = _folded_rows(rows, vectors, view, outs, ins, C, LAYERS, 1)
+        key = _folded_rows(rows, vectors, 1 - view, outs, c, C, LAYERS, 1)[0]
+        query, key = centred(query, C), centred(key, C)
+        matrix = tl.dot(tl.trans(key), query, matrix, input_precision="tf32x3")
+        bias += tl.sum(key * query_bias[:, None], 0)
+    return matrix * (C**-0.5 * LOG2_E), bias * (C**-0.5 * LOG2_E)
+
+
 @triton_kernel(
-    programs=lambda count, LAYERS: count * LAYERS, writes=("matrices", "biases", "packed_taps")
+    programs=lambda count, LAYERS: count * LAYERS,
+    candidates=[{"num_warps": 8, "num_stages": 1}],
+    writes=("matrices", "biases", "packed_taps"),
 )
 def _fold(
     rows: tl.tensor,
@@ -138,22 +201,28 @@ def _fold(
     LAYERS: tl.constexpr,
     TO_A_NORM: tl.constexpr,
     VECTORS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FOLD_KEYS: tl.constexpr,
 ) -> None:
     block, layer = tl.program_id(0) // LAYERS, tl.program_id(0) % LAYERS
     rows, vectors = rows + block * (LAYERS * C + 2) * C, vectors + block * VECTORS * C
-    normed, norm_at, gained, gain_at = _neighbours(layer, C, LAYERS, TO_A_NORM)
+    matrices, biases = matrices + tl.program_id(0) * C * C, biases + tl.program_id(0) * C
     c = tl.arange(0, side(C))
-    scale = _load(vectors + norm_at + c, normed & (c < C), 1.0)[None, :]
-    shift = _load(vectors + norm_at + C + c, normed & (c < C), 0.0)[None, :]
+    if FOLD_KEYS and layer < _VALUE:
+        whole, whole_bias = _fold_keys(rows, vectors, layer, C, LAYERS, GROUP)
+        store_columns(matrices, (c, c < C), c, whole, C, C)
+        tl.store(biases + c, whole_bias, c < C)
+        return
+    # Channel attention keeps the ordinary order, as does the average that a value layer takes.
+    plain_outs = (layer == LAYERS - 1) & (taps is not None)
+    plain_ins = layer >= _VALUE if taps is None else plain_outs
+    ins = tl.where(plain_ins, c, tile_order(c, GROUP))
     for first in range(0, C, _ROWS):
-        outs = first + tl.arange(0, _ROWS)
-        at = (outs, outs < C)
-        weight = load_columns(rows + layer * C * C, at, c, C, C).to(tl.float32)
-        gain = _load(rows + gain_at + outs, gained & at[1], 1.0)
-        bias = _load(vectors + layer * C + outs, at[1], 0.0) + tl.sum(weight * shift, 1)
-        folded = weight * scale * gain[:, None]
-        store_columns(matrices + tl.program_id(0) * C * C, at, c, folded, C, C)
-        tl.store(biases + tl.program_id(0) * C + outs, bias * gain, at[1])
+        places = first + tl.arange(0, _ROWS)
+        outs = tl.where(plain_outs, places, tile_order(places, GROUP))
+        matrix, bias = _folded_rows(rows, vectors, layer, outs, ins, C, LAYERS, TO_A_NORM)
+        store_columns(matrices, (places, places < C), c, matrix, C, C)
+        tl.store(biases + places, bias, places < C)
     if taps is not None and layer == LAYERS - 1:
         weights, last = _tap_places(block, C)
         tl.store(packed_taps + weights[1], _load(taps + weights[0], weights[2], 0.0), weights[2])

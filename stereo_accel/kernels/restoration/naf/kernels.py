@@ -4,8 +4,8 @@ With SCAMs the batch is the left views and then the right. Queries are kept as o
 view, which is how the consistency loss takes them. `gain` is the factor that stochastic depth gives
 this block's update; at 0 the block is not computed.
 
-A program takes one tile, and loads its matrices CHUNK channels at a time. With RESIDENT, a few
-programs for each multiprocessor load their matrices once, and share out the tiles.
+A program takes BLOCK pixels. Layers that it loops over are loaded CHUNK channels at a time, and the
+others OUTER channels at a time. Loops keep `num_stages` chunks in flight.
 """
 
 import torch
@@ -13,17 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS
+from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS, chunked_tiles
 from stereo_accel.kernels.restoration.naf import weights
-from stereo_accel.kernels.restoration.naf.pooling import window_mean_tile
-from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, tiles_of, triton_kernel
+from stereo_accel.kernels.restoration.naf.pooling import row_window_means, window_start
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.attention import attend
 from stereo_accel.kernels.tiles.pointwise import (
     add_all_inputs,
     add_some_inputs,
     blended,
     find_layer,
-    load_columns,
     load_stream,
     load_tile,
     load_vector,
@@ -33,6 +32,7 @@ from stereo_accel.kernels.tiles.pointwise import (
     store_projections,
     store_stream,
     store_tile,
+    tile_order,
 )
 
 EPS = tl.constexpr(weights.EPS)
@@ -42,71 +42,51 @@ CHANNEL_GAIN = tl.constexpr(weights.CHANNEL_GAIN)
 QUERY, VALUE = tl.constexpr(weights.QUERY), tl.constexpr(weights.VALUE)
 
 
-def _mix_tiles(C: int, matrices: Tensor, PRECISION: str, arch: int) -> list[Tile]:
-    """RESIDENT is the number of programs on each multiprocessor, or 0 for one program a tile.
-
-    Defaults here differ by architecture only where the compiler would otherwise spill registers.
-    """
-    names, whole = ("BLOCK", "CHUNK", "num_warps", "num_stages", "RESIDENT"), side(C)
-    if C > 64 and PRECISION == "tf32x3":  # both operands take twice the shared memory
-        return tiles_of(names, (32, 32, 4, 1, 0))
+def _mix_tiles(C: int, matrices: Tensor, column_means: Tensor | None, arch: int) -> list[Tile]:
+    names = ("BLOCK", "CHUNK", "OUTER", "STEP", "num_warps", "num_stages")
     if matrices.dtype == torch.float32:
-        chunk = min(whole, 32)
-        return tiles_of(names, (64, chunk, 4 if C <= 64 else 8, 2, 0), (32, chunk, 4, 2, 0))
-    if C <= 64:
-        plain, resident = tiles_of(names, (64, whole, 4, 3, 0), (64, whole, 4, 2, 2))
-        if arch in WARP_GROUPS:
-            roomy = plain | {"maxnreg": 168}  # for a third program
-            # On sm_90, the resident loop's code overwrites the operand of a product in flight.
-            return [plain, roomy] if arch == 90 else [plain, resident, roomy]
-        chunked = plain | {"CHUNK": min(whole, 32)}
-        if chunked == plain:
-            return [plain, resident]
-        return [chunked, resident, plain] if arch == 80 else [plain, resident, chunked]
-    if arch in WARP_GROUPS:
-        return tiles_of(names, (64, 32, 4, 3, 0), (128, 64, 8, 2, 0), (128, 32, 8, 3, 0))
-    chunk = 32 if C % 64 or arch == 80 else 64
-    return tiles_of(names, (64, chunk, 8, 2, 0), (128, 16, 8, 2, 0), (128, 32, 8, 2, 0))
-
-
-def _fuse_tiles(C: int, matrices: Tensor, SCORE_PRECISION: str, arch: int) -> list[Tile]:
-    names, whole = ("BLOCK", "KEYS", "CHUNK", "num_warps", "num_stages", "RESIDENT"), side(C)
-    if matrices.dtype == torch.float32:
-        tall, short = ((block, 32, min(whole, 32), 4, 2, 0) for block in (64, 32))
-        if C <= 64:
-            rows = [tall, short]
-        else:
-            rows = [(64, 32, 32, 8, 2, 0), short] if arch in WARP_GROUPS else [short, tall]
-    elif C <= 64:
-        rows = [(64, 64, whole, 4, 3, 0), (64, 64, whole, 4, 2, 2), (128, 64, whole, 8, 3, 0)]
-        if arch == 80 and C < 64:
-            rows.insert(0, (64, 32, whole, 4, 3, 0))
+        rows = [(64, 32, 32, 32, 4, 2)] if C <= 64 else [(32, 32, 32, 16, 4, 1)]
+    elif arch in WARP_GROUPS and C <= 64:
+        rows = [(64, 64, 64, 64, 4, 3), (64, 32, 64, 32, 4, 3)]
     elif arch in WARP_GROUPS:
-        rows = [(64, 64, 64, 4, 3, 0), (128, 64, 64, 8, 3, 0)]
+        rows = [(64, 32, 128, 32, 4, 3), (64, 32, 32, 32, 4, 3)]
+    elif C <= 64:  # pooling and whole matrices together leave shared memory for too few programs
+        rows = [(64, 64, 64, 32, 4, 2), (64, 32, 64, 32, 4, 2)]
+        rows = rows if column_means is None else rows[::-1]
     else:
-        rows = [(128, 32, 16, 8, 2, 0), (128, 64, 32, 8, 2, 0)]
-    query_chunk = min(whole, 32) if SCORE_PRECISION == "tf32x3" else 0
-    return [tile | {"QUERY_CHUNK": query_chunk} for tile in tiles_of(names, *rows)]
+        rows = [(64, 32, 32, 32, 4, 2), (128, 32, 32, 32, 8, 2)]
+    return chunked_tiles(C, names, *rows)
 
 
-def _count_programs(
-    lines: int, length: int, VIEWS: int, BLOCK: int, RESIDENT: int, multiprocessors: int
-) -> int:
-    tiles = lines * cdiv(length, BLOCK)
-    return VIEWS * (min(tiles, RESIDENT * multiprocessors // VIEWS) if RESIDENT else tiles)
+def _fuse_tiles(
+    C: int, matrices: Tensor, logsumexp: Tensor | None, SCORE_PRECISION: str, arch: int
+) -> list[Tile]:
+    names = ("BLOCK", "KEYS", "OUTER", "CHUNK", "num_warps", "num_stages")
+    if matrices.dtype == torch.float32:
+        rows = [(64 if C <= 64 else 32, 32, 32, 32, 4, 2)]
+    elif arch in WARP_GROUPS:  # training crops have short rows, which 32 keys overshoot less
+        rows = [(64, 64, 128, 128, 4, 3), (64, 32, 128, 32 if C > 64 else 64, 4, 3)]
+        rows = rows if logsumexp is None else rows[::-1]
+    elif C <= 64:
+        rows = [(128, 32, 64, 64, 4, 3), (64, 32, 64, 64, 4, 3)]
+    else:
+        rows = [(128, 32, 128, 32, 8, 2), (128, 32, 32, 32, 8, 3)]
+    query_chunk = min(side(C), 32) if SCORE_PRECISION == "tf32x3" else 0
+    return [tile | {"QUERY_CHUNK": query_chunk} for tile in chunked_tiles(C, names, *rows)]
+
+
+def _count_programs(lines: int, length: int, VIEWS: int, BLOCK: int) -> int:
+    return VIEWS * lines * cdiv(length, BLOCK)
 
 
 @triton.jit
-def _share_tiles(
-    lines: tl.tensor, length: tl.tensor, VIEWS: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tuple:
-    """This program's view, its first tile there, the step to its next, and how many it has.
+def _find_tile(length: tl.tensor, VIEWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's view, its line in that view, and its first pixel in that line.
 
     The views alternate, so that the two sides of a row run together and share the cache.
     """
-    first, step = tl.program_id(0) // VIEWS, tl.num_programs(0) // VIEWS
-    turns = tl.cdiv(lines * tl.cdiv(length, BLOCK) - first, step)
-    return tl.program_id(0) % VIEWS, first, step, turns
+    tile, across = tl.program_id(0) // VIEWS, tl.cdiv(length, BLOCK)
+    return tl.program_id(0) % VIEWS, tile // across, tile % across * BLOCK
 
 
 @triton.jit
@@ -127,7 +107,7 @@ def find_pair(
 @triton_kernel(
     candidates=_mix_tiles,
     programs=_count_programs,
-    writes=("out", "out_low", "query_left", "query_right"),
+    writes=("out", "out_low", "query_left", "query_right", "key_scales"),
     skipped_by="gain",
 )
 def mix(
@@ -144,74 +124,63 @@ def mix(
     fusion_biases: "tl.tensor | None",
     query_left: "tl.tensor | None",
     query_right: "tl.tensor | None",
+    key_scales: "Unaligned",
     gain: "Unaligned",
     lines: int,
     length: int,
-    window: int,
+    height: int,
+    tall: int,
+    wide: int,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     VIEWS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
-    RESIDENT: tl.constexpr,
+    OUTER: tl.constexpr,
+    STEP: tl.constexpr,
+    num_stages: tl.constexpr,
 ) -> None:
-    """All of a NAFBlock after its gate, and the query of the SCAM that follows.
+    """All of a NAFBlock after its gate, and the queries or `key_scales` of the SCAM that follows.
 
     Each view has `lines` of `length` pixels. A line is an image if `image_gains` are given.
     Otherwise it is a row, along which `column_means` are still to be pooled.
     """
     if gain is not None and tl.load(gain) == 0:
         return
-    view, first_tile, step, turns = _share_tiles(lines, length, VIEWS, BLOCK)
-    project = find_layer(matrices, biases, PROJECT, C, RESIDENT)
-    widen = find_pair(matrices, biases, WIDEN, C, RESIDENT)
-    narrow = find_layer(matrices, biases, NARROW, C, RESIDENT)
-    if column_means is not None:
-        channel_gain = find_layer(matrices, biases, CHANNEL_GAIN, C, RESIDENT)
+    view, line, first = _find_tile(length, VIEWS, BLOCK)
+    line, c = (view * lines + line).to(tl.int64), tl.arange(0, side(C))
+    at = pixel_tile(line, first, length, BLOCK, GROUP)
+    project = find_layer(matrices, biases, PROJECT, C, side(C) == OUTER)
+    widen = find_pair(matrices, biases, WIDEN, C, side(C) == CHUNK)
+    narrow = find_layer(matrices, biases, NARROW, C, side(C) == CHUNK)
     if query_left is not None:
-        query = find_layer(fusion_matrices, fusion_biases, QUERY + view, C, RESIDENT)
-        queries = query_left
-        if view == 1:
-            queries = query_right - tl.cast(lines, tl.int64) * length * C
+        query = find_layer(fusion_matrices, fusion_biases, QUERY + view, C, side(C) == CHUNK)
+    if column_means is None:
+        attention = load_vector(image_gains + line * C, tile_order(c, GROUP), C)
+    else:
+        row = line.to(tl.int32) % height
+        means = column_means + (line - row + window_start(row, height, tall)) * length * C
+        attention = row_window_means(means, first, length, wide, C, PRECISION, BLOCK, STEP)
+    attended, y = load_tile(gated, at, C), load_stream(x, x_low, at, C)
+    y += load_vector(project[1], c, C)
+    attended = (attended * attention).to(attended.dtype)
+    y = add_all_inputs(y, attended, project, C, PRECISION, OUTER)
 
-    UNROLL: tl.constexpr = 2 if column_means is None and CHUNK < C else 1
-    across, c = tl.cdiv(length, BLOCK), tl.arange(0, side(C))
-    # With its stages named, the loop fetches the next tile's pixels ahead.
-    for turn in tl.range(turns if RESIDENT else 1, num_stages=2 if RESIDENT else None):
-        tile = first_tile + turn * step
-        line, first = (view * lines + tile // across).to(tl.int64), tile % across * BLOCK
-        at = pixel_tile(line, first, length, BLOCK)
-        if column_means is not None:
-            row = column_means + line * length * C
-            pooled = window_mean_tile(row, C, c, first, length, window, False, PRECISION, BLOCK, 32)
-            pooled = pooled.to(gated.dtype.element_ty)
-        # The sum starts from the stream, unless that and `pooled` would not both fit in registers.
-        y = tl.full((BLOCK, side(C)), 0.0, tl.float32) + load_vector(project[1], c, C)
-        if column_means is None:
-            y += load_stream(x, x_low, at, C)
-        for start in tl.range(0, C, CHUNK, loop_unroll_factor=UNROLL):
-            ins = start + tl.arange(0, CHUNK)
-            if column_means is None:
-                attention = load_vector(image_gains + line * C, ins, C)
-            else:
-                attention = some_outputs(pooled, channel_gain, ins, C, PRECISION)
-            attended = load_columns(gated, at, ins, C, C) * attention
-            y = add_some_inputs(y, attended, project, ins, C, PRECISION)
-        if column_means is not None:
-            y += load_stream(x, x_low, at, C)
-
-        normal = normalise(y, C, EPS)[0].to(gated.dtype.element_ty)
-        y += load_vector(narrow[1], c, C)
-        for start in range(0, C, CHUNK):
-            hidden = start + tl.arange(0, CHUNK)
-            a = some_outputs(normal, widen[0], hidden, C, PRECISION)
-            b = some_outputs(normal, widen[1], hidden, C, PRECISION)
-            y = add_some_inputs(y, a * b, narrow, hidden, C, PRECISION)
-        store_stream(out, out_low, at, y, C)
-        if query_left is not None:
-            store_projections(
-                normalise(y, C, EPS)[0], (query,), queries, 0, at, C, PRECISION, CHUNK
-            )
+    normal = normalise(y, C, EPS)[0].to(attended.dtype)
+    y += load_vector(narrow[1], c, C)
+    for start in tl.range(0, C, CHUNK, num_stages=num_stages):
+        hidden = start + tl.arange(0, CHUNK)
+        a = some_outputs(normal, widen[0], hidden, C, PRECISION)
+        b = some_outputs(normal, widen[1], hidden, C, PRECISION)
+        y = add_some_inputs(y, a * b, narrow, hidden, C, PRECISION)
+    store_stream(out, out_low, at, y, C)
+    if key_scales is not None:
+        tl.store(key_scales + at[0], normalise(y, C, EPS)[1], at[1])
+    if query_left is not None:
+        queries = query_left if view == 0 else query_right - tl.cast(lines, tl.int64) * length * C
+        normal = normalise(y, C, EPS)[0]
+        store_projections(normal, (query,), queries, 0, at, C, PRECISION, CHUNK, num_stages)
 
 
 @triton_kernel(
@@ -223,8 +192,9 @@ def mix(
 def fuse_views(
     x: tl.tensor,
     x_low: "tl.tensor | None",
-    query_left: tl.tensor,
-    query_right: tl.tensor,
+    query_left: "tl.tensor | None",
+    query_right: "tl.tensor | None",
+    key_scales: "Unaligned",
     matrices: tl.tensor,
     biases: tl.tensor,
     gain: "Unaligned",
@@ -240,52 +210,62 @@ def fuse_views(
     lines: int,
     length: int,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     PRECISION: tl.constexpr,
     SCORE_PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     QUERY_CHUNK: tl.constexpr,
     CHUNK: tl.constexpr,
-    RESIDENT: tl.constexpr,
+    OUTER: tl.constexpr,
+    num_stages: tl.constexpr,
     VIEWS: tl.constexpr = 2,
 ) -> None:
     """A SCAM after its queries, and the next NAFBlock's expansion, on each view's `lines` rows.
 
     Attention averages the other view's raw features: the value projection commutes with that
-    average, so it is applied afterwards and no values are stored. A skipped block passes `before`
-    on.
+    average, so it is applied afterwards and no values are stored. With `key_scales`, LayerNorm's
+    factor for each pixel, the same features are the keys too (see `folding._fold_keys`), and no
+    queries are stored either. A skipped block passes `before` on.
     """
-    view, first_tile, step, turns = _share_tiles(lines, length, VIEWS, BLOCK)
-    value = find_layer(matrices, biases, VALUE + view, C, RESIDENT)
-    if expanded is not None:
-        expand = find_pair(next_matrices, next_biases, EXPAND, C, RESIDENT)
-    half, queries, keys = tl.cast(lines, tl.int64) * length, query_left, query_right
-    if view == 1:
-        queries, keys = keys, queries
-
+    view, row, first = _find_tile(length, VIEWS, BLOCK)
+    half, c = tl.cast(lines, tl.int64) * length, tl.arange(0, side(C))
     # A skipped block's rows are empty. A branch around attention would cost changes of layout.
     keys_in_row = length if gain is None else tl.where(tl.load(gain) == 0, 0, length)
-    across, span = tl.cdiv(length, BLOCK), (tl.full((), 1, tl.int32), keys_in_row, length)
-    for turn in range(turns if RESIDENT else 1):
-        tile = first_tile + turn * step
-        row, first = tile // across, tile % across * BLOCK
-        at = pixel_tile(view * lines + row, first, length, BLOCK)
-        live = (at[0], tl.arange(0, BLOCK) < keys_in_row - first)
-        query = (queries - view * half * C, live)
+    at = pixel_tile(view * lines + row, first, length, BLOCK, GROUP)
+    live = at
+    if gain is not None:
+        live = pixel_tile(row * 0, at[2], at[2] - first + keys_in_row, BLOCK, GROUP)
+    other = x + (1 - view) * half * C
+    if key_scales is None:
+        keys, values, scales = query_right if view == 0 else query_left, other, None
+        queries = query_left if view == 0 else query_right - half * C
+        query = (queries, live[:3])  # in the keys' order, as is the average
         if QUERY_CHUNK == 0:
-            query = load_tile(query[0], live, C)
-        average, normaliser = attend(
-            query, keys, x + (1 - view) * half * C, row.to(tl.int64) * length, span, first,
-            C**-0.5, C, 0, KEYS, SCORE_PRECISION, C, C, C, CHUNK=QUERY_CHUNK,
-        )  # fmt: skip
-        if average_out is not None:
-            store_tile(average_out, live, average, C)
-            tl.store(logsumexp + at[0], normaliser, live[1])
-        average = average.to(queries.dtype.element_ty)
-        y = load_stream(x, x_low, live, C) + load_vector(value[1], tl.arange(0, side(C)), C)
-        y = add_all_inputs(y, average, value, C, PRECISION, CHUNK)
-        y = blended(y, gain, before, before_low, at, C)
-        store_stream(out, out_low, at, y, C)
-        if expanded is not None:
-            normal = normalise(y, C, EPS)[0]
-            store_projections(normal, expand, expanded, 2 * half, at, C, PRECISION, CHUNK)
+            query = load_tile(*query, C)
+    else:
+        keys, values, scales = other, None, key_scales + (1 - view) * half
+        layer = find_layer(matrices, biases, QUERY + view, C, True)
+        query = tl.dot(load_tile(x, live, C), layer[0], input_precision=PRECISION)
+        query *= tl.load(key_scales + at[0], live[1], 0.0)[:, None]
+        query = (query + load_vector(layer[1], c, C)).to(x.dtype.element_ty)
+    span = (tl.full((), 1, tl.int32), keys_in_row, length)
+    average, normaliser = attend(
+        query, keys, values, row.to(tl.int64) * length, span, first,
+        C**-0.5 if scales is None else None, C, 0, KEYS, SCORE_PRECISION, C, C, C,
+        CHUNK=QUERY_CHUNK, key_scales=scales,
+    )  # fmt: skip
+    average = average.to(matrices.dtype.element_ty)
+    value = find_layer(matrices, biases, VALUE + view, C, side(C) == OUTER)
+    if expanded is not None:
+        expand = find_pair(next_matrices, next_biases, EXPAND, C, side(C) == CHUNK)
+    y = load_stream(x, x_low, live, C) + load_vector(value[1], c, C)
+    if average_out is not None:
+        store_tile(average_out, live[:3], average, C)
+        tl.store(logsumexp + at[0], normaliser, live[1])
+    y = add_all_inputs(y, average, value, C, PRECISION, OUTER)
+    y = blended(y, gain, before, before_low, at, C)
+    store_stream(out, out_low, at, y, C)
+    if expanded is not None:
+        normal = normalise(y, C, EPS)[0]
+        store_projections(normal, expand, expanded, 2 * half, at, C, PRECISION, CHUNK, num_stages)

@@ -4,14 +4,25 @@ A window's sum is a product with a band of ones, in float32 on the tensor cores.
 sum, nothing overflows or cancels in half precision.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS
 from stereo_accel.kernels.restoration.naf import weights
-from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
-from stereo_accel.kernels.tiles.pointwise import load_matrix, load_tile
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, tiles_of, triton_kernel
+from stereo_accel.kernels.tiles.pointwise import (
+    find_layer,
+    load_matrix,
+    load_tile,
+    pixel_tile,
+    some_outputs,
+    store_tile,
+    tile_order,
+)
 
 CHANNEL_GAIN = tl.constexpr(weights.CHANNEL_GAIN)
 
@@ -23,22 +34,34 @@ def window_mean(
     precision: str,
     *,
     transposed: bool = False,
+    layers: Sequence[Tensor] | None = None,
+    group: int = 0,
     gain: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Means over windows of `size` along H (`dim` 1) or W (`dim` 2), or their gradient."""
+    """Means over windows of `size` along H (`dim` 1) or W (`dim` 2), or their gradient.
+
+    Windows shift to stay inside the image, so entries near an edge share theirs. Given a block's
+    folded `layers`, each window is written only once, at the index of its first entry, after the
+    layer of channel attention. That layer is linear, so it can precede pooling along the rows.
+    """
     batch, height, width, channels = x.shape
     lines, length, inner = (batch, height, width) if dim == 1 else (batch * height, width, 1)
-    out = torch.empty_like(x) if out is None else out
+    out, size = torch.empty_like(x) if out is None else out, min(size, length)
     _window_mean(
         x=x,
+        matrices=layers and layers[0],
+        biases=layers and layers[1],
         out=out,
         gain=gain,
         lines=lines,
         length=length,
         inner=inner,
-        size=min(size, length),
+        size=size,
+        count=length - size + 1 if layers else length,
+        offset=(size - 1) // 2 if layers else 0,
         C=channels,
+        GROUP=group,
         TRANSPOSED=transposed,
         PRECISION=precision,
     )
@@ -46,89 +69,102 @@ def window_mean(
 
 
 @triton.jit
-def _window_start(centre: tl.tensor, length: tl.tensor, size: tl.tensor) -> tl.tensor:
+def window_start(centre: tl.tensor, length: tl.tensor, size: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(centre - (size - 1) // 2, 0), length - size)
 
 
 @triton.jit
-def window_mean_tile(
-    line: tl.tensor,
-    stride: "tl.tensor | int",
-    lanes: tl.tensor,
+def row_window_means(
+    row: tl.tensor,
     first: tl.tensor,
     length: tl.tensor,
     size: tl.tensor,
-    TRANSPOSED: tl.constexpr,
+    C: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """BLOCK means from `first` on, along a line whose entries are `stride` values each."""
-    own = (first + tl.arange(0, BLOCK))[:, None]
-    if TRANSPOSED:
-        start, stop = tl.maximum(first - size, 0), tl.minimum(first + BLOCK + size, length)
-    else:
-        start = _window_start(first, length, size)
-        stop = _window_start(first + BLOCK - 1, length, size) + size
-    total = tl.full((BLOCK, lanes.shape[0]), 0.0, tl.float32)
-    for other_first in range(start, stop, STEP):
-        other = other_first + tl.arange(0, STEP)
-        inside = (other < stop)[:, None] & (lanes < stride)[None, :]
-        values = tl.load(line + other.to(tl.int64)[:, None] * stride + lanes[None, :], inside, 0.0)
-        if TRANSPOSED:
-            place = own - _window_start(other[None, :], length, size)
-        else:
-            place = other[None, :] - _window_start(own, length, size)
-        band = tl.where((place >= 0) & (place < size), 1.0, 0.0).to(values.dtype)
-        total = tl.dot(band, values, total, input_precision=PRECISION)
-    return total * (1.0 / size)
+    """The window means of BLOCK pixels from `first` on, in a row of `length` pixels.
+
+    Each sum is the first window's, plus what has entered since and minus what has left. That takes
+    one triangular matrix, whatever the size of the window.
+    """
+    start, zero = window_start(first, length, size), first * 0
+    moves = pixel_tile(zero, start, window_start(first + BLOCK - 1, length, size), BLOCK)
+    lost, gained = load_tile(row, moves, C), load_tile(row + size * C, moves, C)
+    total, ones = tl.full((16, side(C)), 0.0, tl.float32), tl.full((16, STEP), 1.0, lost.dtype)
+    for part in range(start, start + size, STEP):
+        values = load_tile(row, pixel_tile(zero, part, start + size, STEP), C)
+        total = tl.dot(ones, values, total, input_precision=PRECISION)
+    along, held = tl.arange(0, BLOCK), start - (first - (size - 1) // 2)  # by the row's left end
+    earlier = (along[None, :] < along[:, None] - held).to(lost.dtype)
+    sums = (tl.sum(total, 0) / 16)[None, :] - tl.dot(earlier, lost, input_precision=PRECISION)
+    return tl.dot(earlier, gained, sums, input_precision=PRECISION) * (1 / size)
+
+
+def _window_tiles(C: int, x: Tensor, arch: int) -> list[Tile]:
+    names = ("BLOCK", "STEP", "num_warps", "num_stages")
+    if arch not in WARP_GROUPS and side(C) * x.element_size() <= 128:
+        return tiles_of(names, (64, 16, 2, 4), (32, 16, 2, 4))
+    return tiles_of(names, (64, 16, 4, 4), (32, 16, 4, 4))
 
 
 @triton_kernel(
-    candidates=[{"BLOCK": block, "LANES": 128, "num_warps": 4} for block in (32, 64)],
-    programs=lambda lines, length, inner, C, BLOCK, LANES: (
-        lines * cdiv(length, BLOCK) * cdiv(inner * C, LANES)
-    ),
+    candidates=_window_tiles,
+    programs=lambda lines, count, inner, BLOCK: lines * inner * cdiv(count, BLOCK),
     writes=("out",),
     skipped_by="gain",
 )
 def _window_mean(
     x: tl.tensor,
+    matrices: "tl.tensor | None",
+    biases: "tl.tensor | None",
     out: tl.tensor,
     gain: "Unaligned",
     length: int,
     inner: int,
     size: int,
+    count: int,
+    offset: int,
     C: tl.constexpr,
+    GROUP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
-    LANES: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
+    """Entry `i` of the `count` results in a line is the mean around entry `i + offset`."""
     if gain is not None and tl.load(gain) == 0:
         return
-    stride, tiles = inner * C, tl.cdiv(length, BLOCK)
-    first, rest = tl.program_id(0) % tiles * BLOCK, tl.program_id(0) // tiles
-    groups = tl.cdiv(stride, LANES)
-    lanes, line = rest % groups * LANES + tl.arange(0, LANES), (rest // groups).to(tl.int64)
-    origin = line * length * stride
-    mean = window_mean_tile(
-        x + origin, stride, lanes, first, length, size, TRANSPOSED, PRECISION, BLOCK, 16
-    )
-    own = (first + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
-    tl.store(
-        out + origin + own * stride + lanes[None, :],
-        mean,
-        (own < length) & (lanes < stride)[None, :],
-    )
-
-
-def _sum_tiles(C: int) -> list[Tile]:
-    return [{"BLOCK": 8192 // side(C), "num_warps": 8}]
+    tiles = tl.cdiv(count, BLOCK)
+    first, line = tl.program_id(0) % tiles * BLOCK, tl.program_id(0) // tiles
+    origin = (line // inner).to(tl.int64) * length * inner + line % inner
+    own = first + tl.arange(0, BLOCK)
+    if matrices is not None:
+        layer = find_layer(matrices, biases, CHANNEL_GAIN, C, False)
+    if TRANSPOSED:
+        start, stop = tl.maximum(first - size, 0), tl.minimum(first + BLOCK + size, length)
+    else:
+        start = window_start(first + offset, length, size)
+        stop = window_start(first + offset + BLOCK - 1, length, size) + size
+    total = tl.full((BLOCK, side(C)), 0.0, tl.float32)
+    for other_first in range(start, stop, STEP):
+        other = other_first + tl.arange(0, STEP)
+        values = load_tile(x, (origin + other.to(tl.int64) * inner, other < stop), C)
+        if TRANSPOSED:
+            place = own[:, None] - window_start(other, length, size)[None, :]
+        else:
+            place = other[None, :] - window_start(own + offset, length, size)[:, None]
+        band = place.to(tl.uint32) < size.to(tl.uint32)
+        total = tl.dot(band.to(values.dtype), values, total, input_precision=PRECISION)
+    total *= 1.0 / size
+    if matrices is not None:
+        total = some_outputs(total, layer, tile_order(tl.arange(0, side(C)), GROUP), C, PRECISION)
+    store_tile(out, (origin + own.to(tl.int64) * inner, own < count), total, C)
 
 
 @triton_kernel(
-    candidates=_sum_tiles,
+    candidates=[{"BLOCK": 64, "num_warps": 8}],
     programs=lambda images: images,
     writes=("totals", "out"),
     skipped_by="gain",

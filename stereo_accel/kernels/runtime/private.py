@@ -135,7 +135,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def constant_while_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
-    if torch.__version__ >= (2, 15):  # its marker may have another name by then
+    if torch.__version__ >= "2.15":  # its marker may have another name by then
         return torch.compiler.assume_constant_result(function)
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -144,8 +144,8 @@ def constant_while_compiling(function: Function) -> Function:
 # Where PyTorch defines some of its operators, and the Python wrappers around them. `accelerate`
 # leaves code alone that calls into a module which it does not know.
 OPERATOR_MODULES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg")
-WRAPPER_MODULES = ("torch._tensor", "torch._VF", "torch._jit_internal", "torch.utils._contextlib")
-WRAPPER_MODULES += ("torch._dynamo.mutation_guard",)  # the compiler wraps `nn.Module.__init__`
+WRAPPER_MODULES = ["torch._tensor", "torch._VF", "torch._jit_internal", "torch.utils._contextlib"]
+WRAPPER_MODULES += ["torch._dynamo.mutation_guard"]  # the compiler wraps `nn.Module.__init__`
 
 # The attributes of a module that hold its parts and its hooks.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"

@@ -116,7 +116,7 @@ class Recorder(private.RecordingMode):
         The forward pass returns its outputs and what it saves. The backward pass is a generator,
         which takes the stream, a list for the gradients, the saved tensors and the `seeds`.
         """
-        length, last_use = len(self._statements) // count + 1, {}
+        length, last_use = len(self._statements) // count + 1, dict[str | None, int]()
         for index, statement in enumerate(self._statements):
             last_use |= dict.fromkeys(
                 map(self._bases.get, statement.reads | statement.writes), index

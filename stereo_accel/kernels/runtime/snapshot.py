@@ -51,7 +51,7 @@ class Snapshot:
             for tensor in self.tensors
             if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         ]
-        self._queries = [
+        self._queries: list[tuple[Any, list[Tensor]]] = [
             (Tensor.data_ptr, ordinary),
             (Tensor.numel, ordinary),
             (Tensor.stride, [tensor for tensor in ordinary if tensor.dim() > 1]),

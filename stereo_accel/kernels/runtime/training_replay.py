@@ -42,7 +42,7 @@ def record_backward(
             options: Any = {"retain_graph": private.keeps_graph(), "allow_unused": True}
             ready += torch.autograd.grad([edges[i] for i in used], parameters, upstream, **options)
         if passes := recorder.finish_backward(names, ready, SEGMENTS):
-            keep(_replay_of(*passes, parameters, inputs_of, structure))
+            keep(_replay_of(passes, parameters, inputs_of, structure))
         recorder.complete = False  # a retained graph may come here again
         del grads, upstream  # the paused generator lives as long as the outputs do
         yield
@@ -60,14 +60,8 @@ def _sources(node: Any) -> set[tuple[Any, int]]:
     return found
 
 
-def _replay_of(
-    forward: Any,
-    backward: Any,
-    segments: list,
-    parameters: list[Tensor],
-    inputs_of: list,
-    tree: Any,
-) -> Callable[..., Any]:
+def _replay_of(passes: tuple, parameters: list[Tensor], inputs_of: list, tree: Any) -> Callable:
+    forward, backward, segments = passes
     groups = [[parameters[index] for index in segment] for segment in segments]
 
     def replay(stream: int, *tensors: Tensor) -> Any:

@@ -156,7 +156,9 @@ class SCAM(nn.Module):
             bias = None if self.position_bias is None else self.position_bias(x_l.shape[3])
             if queries is not None and (self.heads > 1 or bias is not None):
                 raise ValueError("the consistency loss needs SCAMs with one head and no bias")
-            to_left, to_right = stereo_attention(*pair, *values, heads=self.heads, bias=bias)
+            to_left, to_right = stereo_attention(
+                pair[0], pair[1], *values, heads=self.heads, bias=bias
+            )
             views = (
                 in_layout_of(x_l, x_l + self.beta * to_left),
                 in_layout_of(x_l, x_r + self.gamma * to_right),

@@ -38,6 +38,10 @@ def lookup(scores, x):
     return sa.ops.correlation_lookup([scores.permute(0, 2, 3, 1)], x + 3, 1)
 
 
+def biased(position, *views):
+    return sa.ops.stereo_attention(*views, heads=2, bias=position(views[0].shape[3]))
+
+
 def likeliest(cost, values):
     return sa.ops.soft_argmin(cost, values=values, top_k=2)
 
@@ -55,7 +59,7 @@ SUBJECTS = {
     "sampled volume": (operator(sa.ops.cost_volume, kind="correlation", groups=2), [8, 8, 3]),
     "SoftArgmin": (module(sa.nn.SoftArgmin), [5]),
     "likeliest hypotheses": (operator(likeliest), [5, 5]),
-    "biased SCAM": (module(lambda: sa.nn.SCAM(8, heads=2, max_offset=2)), [8, 8]),
+    "biased attention": (lambda: Call(biased, sa.nn.PositionBias(2, 1)), [8] * 4),
     "ConvNorm2d": (module(lambda: sa.nn.ConvNorm2d(8, 8, activation=nn.LeakyReLU(0.5))), [8, 8]),
     "NAFBlock": (module(lambda: sa.nn.NAFBlock(8)), [8]),
     "SCAM": (module(lambda: sa.nn.SCAM(8)), [8, 8]),

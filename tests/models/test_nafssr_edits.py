@@ -106,7 +106,7 @@ def test_an_edit_counts_and_unfuses_only_its_own_block(edit, chains):
 def test_the_kernels_run_on_either_side_of_an_edit_until_it_is_undone():
     model, views = twins(3)[0], [view[:1, :, :1] for view in pair()]
     hook = model.body[1].module.fusion.l_proj1.register_forward_hook(halve)
-    for ran in (["naf_chain"] * 3 + ["stereo_attention", "naf_chain"], ["naf_chain_in_place"]):
+    for ran in (["naf_chain"] * 3 + ["attention", "naf_chain"], ["naf_chain_in_place"]):
         with torch.no_grad():
             with sa.backend("kernel"), OperatorLog() as log:
                 actual = model(*views)

@@ -46,6 +46,7 @@ def test_both_backends_follow_the_definition(width, band, scale):
 def test_each_head_adds_its_bias_at_the_disparity(band, recomputed, monkeypatch):
     if recomputed:
         monkeypatch.setattr(reference, "SAVED_SCORES", 500)
+        monkeypatch.setattr(reference, "FEW_KEYS", 0)
     features = [randn(2, channels, 2, 13) for channels in (6, 6, 4, 4)]
     inputs = [each.requires_grad_() for each in (*features, randn(2, 25))]
     mirrored, per_head = None if band is None else [-d for d in band], []
@@ -77,8 +78,8 @@ def test_kernels_with_heads_and_a_learned_bias(name, shape, heads, band, dtype):
 
     stereo = name == "stereo_attention"
     features = [randn(*shape, dtype=dtype) for _ in range(3 + stereo)]
-    ran = [f"{name}_backward" if stereo else "attention_backward"]
-    assert_matches_reference(attend, *features, randn(2 * shape[3] - 1, heads).T, ran=ran)
+    bias = randn(2 * shape[3] - 1, heads).T
+    assert_matches_reference(attend, *features, bias, ran=["attention_backward"])
 
 
 def test_a_position_bias_repeats_its_outermost_entries():
@@ -122,13 +123,13 @@ def test_an_infinite_bias_masks_like_a_band_and_one_result_may_go_unused():
     def attend(q, k, bias):
         return sa.ops.stereo_attention(q, k, q, k, heads=2, bias=bias)[1]
 
-    assert_matches_reference(attend, q, k, bias, ran=["stereo_attention_backward"])
+    assert_matches_reference(attend, q, k, bias, ran=["attention_backward"])
     with sa.backend("kernel"):
         banded = sa.ops.stereo_attention(q, k, q, k, heads=2, disparities=range(2, 5))[1]
         torch.testing.assert_close(attend(q, k, bias), banded)
 
 
-def test_the_reference_joins_its_chunks_of_channels_first_rows(monkeypatch):
+def test_the_reference_joins_its_chunks_of_rows(monkeypatch):
     monkeypatch.setattr(reference, "CACHED_SCORES", 4 * 7 * 7)
     q, k, v = (randn(2, channels, 3, 7, channels_last=False) for channels in (4, 4, 3))
     (actual,) = reference.along_rows((q, k, v), 0.5, None)
@@ -173,11 +174,10 @@ def test_row_kernels(name, shape, value_channels, band, channels_last, dtype):
     stereo, value_shape = name == "stereo_attention", (shape[0], value_channels, *shape[2:])
     shapes = [shape, shape] + [value_shape] * (1 + stereo)
     inputs = [randn(*s, dtype=dtype, channels_last=channels_last) for s in shapes]
-    ran = name if stereo else "attention"
     assert_matches_reference(
         lambda *x: getattr(sa.ops, name)(*x, disparities=band),
         *inputs,
-        ran=[ran, f"{ran}_backward"],
+        ran=["attention", "attention_backward"],
     )
 
 
@@ -218,11 +218,9 @@ def test_scores_on_both_sides_of_the_range_that_needs_no_maximum(score):
 
 def test_registrations():
     q, k, v, w = (randn(1, 4, 2, 5).requires_grad_() for _ in range(4))
-    torch.library.opcheck(op.attention.registered, (q, k, v, None, 0.5, 2, 2, None, True))
+    torch.library.opcheck(op.attention.registered, (q, k, v, None, None, 0.5, 2, 2, None, True))
     bias = randn(2, 9).requires_grad_()
-    torch.library.opcheck(
-        op.stereo_attention.registered, (q, k, v, w, bias, 0.5, 2, [0, 2, 1], True)
-    )
+    torch.library.opcheck(op.attention.registered, (q, k, v, w, bias, 0.5, 0, 2, [0, 2, 1], True))
 
 
 @pytest.mark.parametrize(

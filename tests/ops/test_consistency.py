@@ -76,7 +76,7 @@ def test_statistics_kernels(shape, reach, dtype):
 @pytest.mark.parametrize("shape", [(1, 8, 3, 12), (1, 4, 1, 1)])
 def test_loss_kernels(shape):
     images = [torch.rand(1, 3, *shape[2:], device=DEVICE) for _ in range(2)]
-    ran = ["match_statistics_backward", "stereo_attention_backward", "clean_occlusions"]
+    ran = ["match_statistics_backward", "attention_backward", "clean_occlusions"]
     inputs = (3 * randn(*shape), 3 * randn(*shape), *images)
     assert_matches_reference(sa.losses.stereo_consistency, *inputs, ran=ran)
 

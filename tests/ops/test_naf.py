@@ -99,7 +99,7 @@ def test_chain(depth, options, autocast):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_blocks_too_wide_to_fuse_still_use_the_spatial_kernels(dtype):
     body = randomised(Body(136, 1)).to(dtype)
-    ran = ["depthwise_gate", "depthwise_gate_backward", "stereo_attention"]
+    ran = ["depthwise_gate", "depthwise_gate_backward", "attention"]
     assert_matches_reference(body, randn(2, 136, 2, 3, dtype=dtype), ran=ran)
 
 

@@ -476,3 +476,13 @@ def test_a_whole_network_replays_exactly(name, training, replays, segments, monk
     assert training or len(replays) == 1  # the whole call
     monkeypatch.setenv("STEREO_ACCEL_REPLAY", "0")
     torch.testing.assert_close(actual, results(views))
+
+
+def test_a_replay_repeats_the_cuda_extensions_launch(replays):
+    function = recorded(lambda left, right: sa.ops.cost_volume(left, right, 3))
+    for _ in range(4):
+        views = randn(1, 8, 2, 9), randn(1, 8, 2, 9)
+        with sa.backend("reference"):
+            expected = sa.ops.cost_volume(*views, 3)
+        assert torch.equal(function(*views), expected)
+    assert len(replays) == 2

@@ -208,18 +208,23 @@ def _forward_tiles(own: Tensor, C: int, CV: int, BAND: int, bias: Any, arch: int
     return [tall | {"maxnreg": 168} if widest == 64 else tall, square, narrow]
 
 
-def _backward_tiles(own: Tensor, C: int, CV: int, arch: int) -> list[Tile]:
+def _backward_tiles(own: Tensor, C: int, CV: int, BAND: int, SIDES: int, arch: int) -> list[Tile]:
     widest = max(C, CV)
     if own.dtype == torch.float32:
-        return _tiles((32 if widest <= 64 else 16, 16, 4 if widest <= 128 else 8, 1))
+        if widest > 64:
+            return _tiles((16, 16, 4 if widest <= 128 else 8, 1))
+        return _tiles((64 if arch == 90 else 32, 32, 4, 1), (32, 16, 4, 1))
     if widest > 128:
         return _tiles((16, 32, 8, 1), (32, 16, 8, 1))
-    tall, short = _tiles(
-        (64, 32, 4, 3 if widest <= 64 else 2), (32, 32, 4, 3 if widest <= 64 else 2)
-    )
-    limit = {"maxnreg": 168} if widest <= 64 else {}  # three programs on a multiprocessor
-    # Only sm_90's products read operands from shared memory. Elsewhere a tall tile spills.
-    return [tall | limit, *_tiles((64, 16, 4, 3))] if arch == 90 else [short | limit, tall]
+    stages = 3 if widest <= 64 else 2
+    tall, narrow, short = _tiles((64, 32, 4, stages), (64, 16, 4, 3), (32, 32, 4, stages))
+    if arch == 90:
+        limit = {"maxnreg": 168} if widest <= 64 else {}  # three programs on a multiprocessor
+        return [each | limit for each in (tall, narrow)[:: -1 if BAND and widest > 32 else 1]]
+    # Only sm_90's products read operands from shared memory. Elsewhere a tall tile spills sooner.
+    if widest > 64:
+        return [short, tall]
+    return [tall, short] if SIDES == 1 else [*_tiles((32, 32, 2, 2)), tall]
 
 
 @triton_kernel(
@@ -418,7 +423,7 @@ def _backward(
         own, other, own_value, other_value = other, own, other_value, own_value
         own_grad, other_grad, own_delta, other_delta = other_grad, own_grad, other_delta, own_delta
         own_logsumexp, other_logsumexp, bias = other_logsumexp, own_logsumexp, other_bias
-        lowest, highest = -highest, -lowest
+        d_own, d_own_value, lowest, highest = d_other, d_other_value, -highest, -lowest
     band = (lowest, highest, step)
     if bias is not None:
         bias = _middle(bias, head, width)
@@ -456,8 +461,6 @@ def _backward(
             d_value = tl.dot(weights.to(value.dtype), its[0], d_value, input_precision=PRECISION)
         d_scored = tl.dot(d_scores.to(partner.dtype), partner, d_scored, input_precision=PRECISION)
 
-    if SIDES == 2 and copy >= HEADS:
-        d_own, d_own_value = d_other, d_other_value
     d_scored *= scale
     if other_grad is not None:
         if own_value is None:

@@ -8,10 +8,10 @@ BAND is 0 for no band, 1 for a step of one, and 2 for any step.
 import triton
 import triton.language as tl
 
+from stereo_accel.kernels.tiles.loads import load_without_conversion
 from stereo_accel.kernels.tiles.pointwise import load_columns, side, store_tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -100,20 +100,6 @@ def partner_tokens(
 
 
 @triton.jit
-def _load_bias(pointers: tl.tensor) -> tl.tensor:
-    """`tl.load`, but straight into the layout of the scores.
-
-    Triton would load the tile in a layout of its own and pass it through shared memory, which
-    triples the kernel's time. Its interpreter has no inline PTX.
-    """
-    if INTERPRETED:
-        return tl.load(pointers)
-    else:
-        load: tl.constexpr = "ld.global.nc.f32 $0, [$1];"
-        return tl.inline_asm_elementwise(load, "=f,l", [pointers], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
 def masked_scores(
     products: tl.tensor,
     partners: "tl.tuple | None",
@@ -131,7 +117,9 @@ def masked_scores(
     own_x, other_x = tl.arange(0, products.shape[0]), tl.arange(0, products.shape[1])
     # An explicit fma rounds the scores alike in every pass. A plain product might be fused with
     # the subtraction of the peak, and its rounding error would then overflow for huge scores.
-    added = 0.0 if bias is None else _load_bias((bias + offset + own_x)[:, None] - other_x[None, :])
+    added = 0.0
+    if bias is not None:
+        added = load_without_conversion((bias + offset + own_x)[:, None] - other_x[None, :])
     scores = products if scale is None else tl.fma(products, scale * LOG2_E, added)
     # Most tiles lie wholly inside the image and the band, and branch past the masks.
     if partners is not None:  # noqa: SIM102 (only this test is made at compile time)

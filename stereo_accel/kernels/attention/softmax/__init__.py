@@ -34,7 +34,7 @@ def patch_attention(
     limit = channel_limit(query, value, heads=heads) or _patch_limit(patch, query, key, value)
     if use_kernel("patch_attention", query, limit=limit):
         training = _may_differentiate(query, key, value)
-        out = op.attention(query, key, value, None, scale, patch, heads, None, training)[0]
+        out = op.attention(query, key, value, None, None, scale, patch, heads, None, training)[0]
     else:
         out = reference.patch_attention(query, key, value, patch, heads, scale)
     return in_layout_of(query, out)
@@ -73,9 +73,8 @@ def _by_kernel(
 ) -> Sequence[Tensor]:
     bounds = None if band is None else [band[0], band[-1], band.step]
     training = _may_differentiate(*tensors, *([] if bias is None else [bias]))
-    if len(tensors) == 3:
-        return op.attention(*tensors, bias, scale, 0, heads, bounds, training)[:1]
-    return op.stereo_attention(*tensors, bias, scale, heads, bounds, training)[:2]
+    values = tensors[-1], tensors[2] if len(tensors) == 4 else None
+    return op.attention(*tensors[:2], *values, bias, scale, 0, heads, bounds, training)[:-1]
 
 
 def _may_differentiate(*tensors: Tensor) -> bool:

@@ -8,16 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stereo_accel.kernels.attention.maps import (
-    Maps,
-    as_image,
-    as_rows,
-    gather,
-    join_rows,
-    scores_of,
-)
 from stereo_accel.kernels.runtime.backend import exporting, tracing
 from stereo_accel.kernels.runtime.gradients import wants_gradient
+from stereo_accel.kernels.runtime.precision import without_autocast
 
 # A mask is built for this many queries at a time, so that it stays linear in the width.
 MASKED_QUERIES = 512
@@ -36,19 +29,35 @@ def along_rows(
     bias: Tensor | None = None,
 ) -> list[Tensor]:
     """A query, a key and a value give one direction. Two queries and two values give both."""
-    if heads == 1 and bias is None and _scores_are_faster(tensors):
-        return _by_scores(tensors, scale, band)
     rows = [t.permute(0, 2, 3, 1) for t in tensors]
     if heads > 1:  # SDPA has two batch axes, and the heads need one of them
         rows = [t.flatten(0, 1).unflatten(2, (heads, -1)).transpose(1, 2) for t in rows]
-    results = [_one_direction(rows[0], rows[1], rows[-1], scale, band, bias)]
-    if len(tensors) == 4:
-        band = None if band is None else range(-band[-1], 1 - band[0], band.step)
-        bias = None if bias is None else bias.flip(1)
-        results.append(_one_direction(rows[1], rows[0], rows[2], scale, band, bias))
+    if _scores_are_faster(tensors):
+        results = _by_scores(rows, scale, band, bias)
+    else:
+        results = [_one_direction(rows[0], rows[1], rows[-1], scale, band, bias)]
+        if len(tensors) == 4:
+            band = None if band is None else range(-band[-1], 1 - band[0], band.step)
+            bias = None if bias is None else bias.flip(1)
+            results.append(_one_direction(rows[1], rows[0], rows[2], scale, band, bias))
     if heads > 1:
-        return [as_image(out.transpose(1, 2).flatten(2), tensors[0]) for out in results]
+        images = tensors[0].shape[0], tensors[0].shape[2]
+        results = [out.transpose(1, 2).flatten(2).unflatten(0, images) for out in results]
     return [out.permute(0, 3, 1, 2) for out in results]
+
+
+def _mask(
+    query: Tensor, queries: slice, keys: slice, band: range | None, bias: Tensor | None
+) -> Tensor:
+    """What is added to these scores: the bias, and -inf outside the band."""
+    x = torch.arange(query.shape[2], device=query.device)
+    offsets = x[queries, None] - x[keys]
+    mask = query.new_zeros(()) if bias is None else bias[None, :, offsets + (query.shape[2] - 1)]
+    if band is not None:
+        allowed = (offsets >= band[0]) & (offsets <= band[-1])
+        allowed = allowed if band.step == 1 else allowed & ((offsets - band[0]) % band.step == 0)
+        mask = torch.where(allowed, mask, -torch.inf)
+    return mask.to(query.dtype)
 
 
 def _one_direction(
@@ -57,15 +66,11 @@ def _one_direction(
     if band is None and bias is None:
         return _attend(query, key, value, scale)
     rows, heads, width, _ = query.shape
-    x = torch.arange(width, device=query.device)
 
     def attend(queries: slice, keys: slice) -> Tensor:
-        offsets = x[queries, None] - x[keys]
-        mask = query.new_zeros(()) if bias is None else bias[None, :, offsets + (width - 1)]
-        if band is not None:
-            mask = torch.where(_in_band(offsets, band), mask, -torch.inf)
+        mask = _mask(query, queries, keys, band, bias)
         has_key = (mask != -torch.inf).any(-1, keepdim=True)
-        mask = torch.where(has_key, mask, 0).to(query.dtype)
+        mask = torch.where(has_key, mask, 0)
         out = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, mask)
         return out * has_key
 
@@ -110,11 +115,6 @@ def patch_attention(
     return F.pad(out, [-amount for amount in padding]).permute(0, 3, 1, 2)
 
 
-def _in_band(offsets: Tensor, band: range) -> Tensor:
-    allowed = (offsets >= band[0]) & (offsets <= band[-1])
-    return allowed if band.step == 1 else allowed & ((offsets - band[0]) % band.step == 0)
-
-
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None = None
 ) -> Tensor:
@@ -142,24 +142,31 @@ def _scores_are_faster(tensors: Sequence[Tensor]) -> bool:
     return query.dtype != torch.float16
 
 
-def _by_scores(tensors: Sequence[Tensor], scale: float, band: range | None) -> list[Tensor]:
-    query, bias, keep = tensors[0], None, None
-    batch, _, height, width = query.shape
-    if band is not None:
-        x = torch.arange(width, device=query.device)
-        allowed = _in_band(x[:, None] - x, band)
+def _by_scores(
+    rows: list[Tensor], scale: float, band: range | None, bias: Tensor | None
+) -> list[Tensor]:
+    """Both directions share the stored scores. `rows` are as SDPA takes them."""
+    mask = has_partner = None
+    if band is not None or bias is not None:
+        mask = _mask(rows[0], slice(None), slice(None), band, bias)
+        if bias is not None or 0 not in (band or ()):
+            has_partner = [(mask != -torch.inf).any(axis)[..., None] for axis in (-1, -2)]
         # Finite, so that a pixel with no partner gives no NaN before it is set to 0.
-        bias = torch.where(allowed, query.new_zeros(()), torch.finfo(query.dtype).min / 2)
-        if 0 not in band:
-            keep = allowed.any(1), allowed.any(0)
+        mask = mask.clamp(min=torch.finfo(mask.dtype).min / 2)
 
-    def attend(query: Tensor, key: Tensor, *values: Tensor) -> Sequence[Tensor]:
-        if len(values) == 2:
-            return Maps.of(query, key, scale, bias).warp(*values)
-        return [gather(scores_of(query, key, scale, bias).softmax(2), values[0])]
+    def attend(query: Tensor, key: Tensor, *values: Tensor) -> list[Tensor]:
+        scores = query @ key.mT
+        scores = scores.mul_(scale) if mask is None else mask.add(scores, alpha=scale)
+        results = [scores.softmax(3) @ values[-1]]
+        return results + [scores.softmax(2).mT @ value for value in values[:-1]]
 
-    step, rows = max(CACHED_SCORES // width**2, 1), [as_rows(tensor) for tensor in tensors]
-    chunks = [rows] if batch * height <= step else zip(*(r.split(step) for r in rows), strict=True)
-    directions = zip(*(attend(*chunk) for chunk in chunks), strict=True)
-    results = [as_image(join_rows(list(parts)), query) for parts in directions]
-    return [out if keep is None else out * keep[index] for index, out in enumerate(results)]
+    first, second, width, _ = rows[0].shape
+    axis = int(second > first and (bias is None or len(bias) == 1))
+    step = max(CACHED_SCORES // ((second, first)[axis] * width**2), 1)
+    with without_autocast(rows[0]):
+        if step >= rows[0].shape[axis]:
+            results = attend(*rows)
+        else:
+            chunks = map(attend, *(each.split(step, axis) for each in rows))
+            results = [torch.cat(parts, axis) for parts in zip(*chunks, strict=True)]
+    return [out if has_partner is None else out * has_partner[i] for i, out in enumerate(results)]

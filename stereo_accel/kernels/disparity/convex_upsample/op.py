@@ -58,16 +58,18 @@ def convex_upsample_backward(
 ) -> tuple[Tensor, Tensor]:
     batch, channels, height, width = disparity.shape
     weights = in_layout_of(weights, weights)
-    owed = disparity.new_empty(batch, 9 * channels, height * width)
+    d_neighbours = disparity.new_empty(batch, 9 * channels, height * width)
     d_weights = torch.empty_like(weights)
     kernels.convex_upsample_backward(
         upstream=upstream.contiguous(),
-        owed=owed,
+        d_neighbours=d_neighbours,
         d_weights=d_weights,
         NORMALISED=normalised,
         **_shared_arguments(disparity, weights, factor),
     )
-    return F.fold(owed, (height, width), 3, padding=1), d_weights  # fold gathers: no atomics
+    return F.fold(
+        d_neighbours, (height, width), 3, padding=1
+    ), d_weights  # fold gathers: no atomics
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -12,7 +12,7 @@ from stereo_accel.kernels.disparity.cost_volume.extension import extension
 from stereo_accel.kernels.disparity.cost_volume.reference import empty_volume
 from stereo_accel.kernels.runtime import private
 from stereo_accel.kernels.runtime.layout import channels_last, empty_channels_last, is_channels_last
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.registration import kernel_op, save, saved
 
 # Keeps a column plus a disparity within the kernels' 32 bits, some levels past the last included.
 LARGEST_DISPARITY = 1 << 24
@@ -24,32 +24,29 @@ def limit(levels: range) -> str | None:
     return None
 
 
-def _dense(tensor: Tensor, last: bool) -> Tensor:
-    return channels_last(tensor) if last else tensor.contiguous()
-
-
-def _empty(shape: Sequence[int], like: Tensor, last: bool) -> Tensor:
-    return empty_channels_last(shape, like) if last else like.new_empty(shape)
-
-
-def _launch(
-    name: str, view: Tensor, last: bool, settings: Sequence[Any], **tensors: Tensor | None
-) -> None:
-    """Run one of the extension's functions on dense tensors. `view` has the views' shape."""
-    if recorder := private.active_recorder():
-        recorder.complete = False  # it can repeat only Triton's launches
+def _launch(name: str, view: Tensor, last: bool, settings: tuple, **given: Tensor | None) -> None:
+    """Run one of the extension's functions, in one dense layout. `view` has the views' shape."""
+    dense = channels_last if last else Tensor.contiguous
+    tensors = [None if tensor is None else dense(tensor) for tensor in given.values()]
     native = extension()
     start, step, levels, kind, groups, mask_left = settings
     dtype = getattr(native.Dtype, str(view.dtype).removeprefix("torch."))
     problem = native.Problem(
         dtype, getattr(native.Kind, kind), last, mask_left, *view.shape, groups, start, step, levels
     )
-    pointers = native.Pointers(**{k: 0 if t is None else t.data_ptr() for k, t in tensors.items()})
-    device = view.get_device()
-    target = native.Target(view.is_cpu, private.current_stream(device) if view.is_cuda else 0)
+    device, names = view.get_device(), list(given)  # -1 for the CPU
+
+    def launch(_x: int, _y: int, _z: int, stream: int, *addresses: int | None) -> None:
+        """Called like a Triton kernel's launcher, so that a recording can repeat it."""
+        pointers = native.Pointers(**{n: at or 0 for n, at in zip(names, addresses, strict=True)})
+        getattr(native, name)(problem, pointers, native.Target(device < 0, stream))
+
+    if recorder := private.active_recorder():
+        recorder.add_launch(launch, 1, tuple(tensors))
+    stream = private.current_stream(device) if view.is_cuda else 0
     elsewhere = view.is_cuda and device != private.current_device()
     with torch.cuda.device(device) if elsewhere else nullcontext():
-        getattr(native, name)(problem, pointers, target)
+        launch(1, 1, 1, stream, *[None if t is None else t.data_ptr() for t in tensors])
 
 
 def _empty_volume(left: Tensor, right: Tensor, *settings: Any) -> Tensor:
@@ -57,7 +54,12 @@ def _empty_volume(left: Tensor, right: Tensor, *settings: Any) -> Tensor:
     return empty_volume(left, levels, kind, groups)
 
 
-@kernel_op
+def _flops(left: Sequence[int], right: Sequence[int], *settings: Any) -> int:
+    _, _, levels, kind, _, _ = settings
+    return 2 * math.prod(left) * levels if kind == "correlation" else 0
+
+
+@kernel_op(flops=_flops)
 def cost_volume(
     left: Tensor,
     right: Tensor,
@@ -70,7 +72,6 @@ def cost_volume(
 ) -> Tensor:
     settings = (start, step, levels, kind, groups, mask_left)
     volume, last = _empty_volume(left, right, *settings), is_channels_last(left)
-    left, right = _dense(left, last), _dense(right, last)
     _launch("cost_volume_forward", left, last, settings, left=left, right=right, volume=volume)
     return volume
 
@@ -85,10 +86,11 @@ def _empty_gradients(gradient: Tensor, left: Tensor | None, *rest: Any) -> tuple
     *_, kind, _, _ = rest
     channels = left.shape[1] if left is not None else wide // 2 if kind == "concat" else wide
     shape, last = (batch, channels, height, width), _backward_is_channels_last(gradient, left)
-    return _empty(shape, gradient, last), _empty(shape, gradient, last)
+    of_left = empty_channels_last(shape, gradient) if last else gradient.new_empty(shape)
+    return of_left, torch.empty_like(of_left)
 
 
-@kernel_op
+@kernel_op(flops=lambda gradient, *shapes: 2 * _flops(*shapes))
 def cost_volume_backward(
     gradient: Tensor,
     left: Tensor | None,
@@ -104,17 +106,8 @@ def cost_volume_backward(
     settings = (start, step, levels, kind, groups, mask_left)
     of_left, of_right = _empty_gradients(gradient, left, right, *settings)
     last = _backward_is_channels_last(gradient, left)
-    _launch(
-        "cost_volume_backward",
-        of_left,
-        last,
-        settings,
-        left=None if left is None else _dense(left, last),
-        right=None if right is None else _dense(right, last),
-        volume=_dense(gradient, last),
-        left_gradient=of_left,
-        right_gradient=of_right,
-    )
+    tensors = {"left": left, "right": right, "left_gradient": of_left, "right_gradient": of_right}
+    _launch("cost_volume_backward", of_left, last, settings, volume=gradient, **tensors)
     return of_left, of_right
 
 
@@ -132,14 +125,3 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 cost_volume.register_fake(_empty_volume)
 cost_volume_backward.register_fake(_empty_gradients)
 cost_volume.register_autograd(_backward, setup_context=_save)
-
-
-@flop_formula("cost_volume")
-def _forward_flops(left: Sequence[int], right: Sequence[int], *settings: Any, **_: Any) -> int:
-    _start, _step, levels, kind, *_rest = settings
-    return 2 * math.prod(left) * levels if kind == "correlation" else 0
-
-
-@flop_formula("cost_volume_backward")
-def _backward_flops(gradient: Sequence[int], *arguments: Any, **_: Any) -> int:
-    return 2 * _forward_flops(*arguments)

@@ -1,8 +1,5 @@
 """The definition of the cost volumes, in plain PyTorch."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,15 +18,11 @@ def cost_volume(
 ) -> Tensor:
     masked = mask_left or kind == "correlation"
     recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    if tracing() or (recorded and private.watched()):
-        return _stacked(left, right, levels, kind, groups, masked)
-    if kind == "correlation" and _suits_matrices(left, levels, groups, recorded):
+    eager = not (tracing() or (recorded and private.watched()))
+    if eager and kind == "correlation" and _suits_matrices(left, levels, groups, recorded):
         return _banded(left, right, levels, groups)
-    if not recorded:
-        return _filled(left, right, levels, kind, groups, masked)
-    if kind == "correlation":
-        return _stacked(left, right, levels, kind, groups, masked)
-    return _Paired.apply(left, right, levels, kind, masked)
+    build = _filled if eager and not recorded else _stacked
+    return build(left, right, levels, kind, groups, masked)
 
 
 def empty_volume(left: Tensor, levels: int, kind: str, groups: int) -> Tensor:
@@ -52,7 +45,12 @@ def _filled(
 ) -> Tensor:
     """Written in place, with no second copy. Autograd would copy it whole for every level."""
     volume = empty_volume(left, len(levels), kind, groups)
-    overlaps = list(_overlaps(levels, left.shape[3]))
+    width = left.shape[3]
+    overlaps = [  # each level at which the views meet, with the columns of the left and the right
+        (level, slice(max(d, 0), width + min(d, 0)), slice(max(-d, 0), width - max(d, 0)))
+        for level, d in enumerate(levels)
+        if abs(d) < width
+    ]
     if masked:
         volume.zero_()
     else:
@@ -76,43 +74,6 @@ def _filled(
         else:
             volume[:, :, level, :, here] = left[..., here] - right[..., there]
     return volume
-
-
-def _overlaps(levels: range, width: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each level at which the views meet, with the columns of the left and of the right."""
-    for level, d in enumerate(levels):
-        if abs(d) < width:
-            yield level, slice(max(d, 0), width + min(d, 0)), slice(max(-d, 0), width - max(d, 0))
-
-
-class _Paired(torch.autograd.Function):
-    """A concatenation or difference, whose gradients are summed in place, level by level."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, left: Tensor, right: Tensor, levels: range, kind: str, masked: bool
-    ) -> Tensor:
-        ctx.settings = levels, kind, masked
-        return _filled(left, right, levels, kind, 1, masked)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        levels, kind, masked = ctx.settings
-        to_left, to_right = gradient.chunk(2, 1) if kind == "concat" else (gradient, gradient)
-        d_right = at_least_float32(torch.zeros_like(to_right[:, :, 0]))
-        d_left = d_right.clone() if masked else to_left.sum(2, dtype=d_right.dtype)
-        for level, here, there in _overlaps(levels, gradient.shape[4]):
-            d_right[..., there].add_(
-                to_right[:, :, level, :, here], alpha=1 if kind == "concat" else -1
-            )
-            if masked:
-                d_left[..., here].add_(to_left[:, :, level, :, here])
-        return d_left, d_right, None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, left: Tensor, right: Tensor, *_: None) -> Tensor:
-        levels, kind, masked = ctx.settings
-        return _filled(left, right, levels, kind, 1, masked)
 
 
 def _stacked(

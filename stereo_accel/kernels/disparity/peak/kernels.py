@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from stereo_accel.kernels.disparity.peak import reference
+from stereo_accel.kernels.disparity.soft_argmin.kernels import LOWEST
+from stereo_accel.kernels.disparity.soft_argmin.resizing_kernels import bilinear, load_corners
 from stereo_accel.kernels.runtime.launch import cdiv, triton_kernel
 
 REACH, SAMPLES = tl.constexpr(reference.REACH), tl.constexpr(reference.SAMPLES)
 NEGLIGIBLE = tl.constexpr(float(reference.NEGLIGIBLE))
-# The running maximum starts finite, so that a prior of -inf weighs 0 rather than NaN.
-LOWEST = tl.constexpr(-3.4028234e38)
 
 
 @triton.jit
@@ -21,11 +21,7 @@ def _ends(place: tl.tensor, size: tl.tensor) -> tl.tuple:
 @triton.jit
 def _logit(plane: tl.tensor, where: tl.tuple) -> tl.tensor:
     top, bottom, fy, x0, x1, fx = where
-    left = tl.load(plane + top + x0).to(tl.float32)
-    left += fy * (tl.load(plane + bottom + x0).to(tl.float32) - left)
-    right = tl.load(plane + top + x1).to(tl.float32)
-    right += fy * (tl.load(plane + bottom + x1).to(tl.float32) - right)
-    return left + fx * (right - left)
+    return bilinear(load_corners(plane, top, bottom, x0, x1), fy, fx)
 
 
 @triton_kernel(

@@ -48,7 +48,8 @@ def _channels(
     REPEATS: tl.constexpr,
 ) -> tl.tuple:
     """REPEATS blocks from group `first` on: `(groups, channels, real groups, real channels)`."""
-    blocks, member = (), tl.arange(0, MEMBERS)[None, None, :]
+    blocks: tl.tuple = ()
+    member = tl.arange(0, MEMBERS)[None, None, :]
     for i in tl.static_range(REPEATS):
         group = first + i * BLOCK + tl.arange(0, BLOCK)[None, :, None]
         exists = group < GROUPS if GROUPS % (BLOCK * REPEATS) else tl.full(group.shape, 1, tl.int1)
@@ -66,7 +67,7 @@ def _in_volume(
     KIND: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ) -> tl.tuple:
-    """The pixels' offsets, the strides of levels and of groups, and that to a concat's right half."""
+    """The pixels' offsets, the strides of levels and groups, and that of a concat's halves."""
     WIDE: tl.constexpr = 2 * GROUPS if KIND == "concat" else GROUPS
     if CHANNELS_LAST:
         return (image * depth * area + pixel) * WIDE, (area * WIDE, 1), GROUPS
@@ -145,12 +146,8 @@ def _differentiate(
         return grad * direction, grad * inverse * (own - cosine * direction)
 
 
-def _count_pixel_tiles(batch: int, area: int, PIXELS: int) -> int:
-    return batch * cdiv(area, PIXELS)
-
-
 @triton_kernel(
-    programs=_count_pixel_tiles,
+    programs=lambda batch, area, PIXELS: batch * cdiv(area, PIXELS),
     candidates=_pixel_tiles,
     writes=("volume", "d_left", "d_disparities"),
 )
@@ -158,10 +155,6 @@ def sampled_volume_pixels(
     left: tl.tensor,
     right: tl.tensor,
     disparities: tl.tensor,
-    volume: "tl.tensor | None",
-    upstream: "tl.tensor | None",
-    d_left: "tl.tensor | None",
-    d_disparities: "tl.tensor | None",
     area: tl.int64,
     depth: int,
     width: int,
@@ -174,6 +167,10 @@ def sampled_volume_pixels(
     MEMBERS: tl.constexpr,
     REPEATS: tl.constexpr,
     PIXELS: tl.constexpr,
+    volume: "tl.tensor | None" = None,
+    upstream: "tl.tensor | None" = None,
+    d_left: "tl.tensor | None" = None,
+    d_disparities: "tl.tensor | None" = None,
 ) -> None:
     """Walk over the hypotheses of a tile of left pixels.
 
@@ -197,7 +194,8 @@ def sampled_volume_pixels(
             # Loading the next hypothesis early overlaps it with the loads that this one leads to.
             following = disparities + tl.minimum(level + 1, depth - 1) * area + hypotheses
             upcoming = load_without_conversion(following)
-            plane, updated, results, pull = at + level * stride[0], (), (), 0.0
+            plane, pull = at + level * stride[0], 0.0
+            results: tl.tuple = ()
             if upstream is not None:
                 grads = _load_level(upstream + plane, stride[1], real, blocks)
                 if KIND == "concat":
@@ -218,7 +216,7 @@ def sampled_volume_pixels(
                     to_left, to_sample = _differentiate(grads[i], own, sample, SIZE, KIND)
                     to_sample = halves[i] if KIND == "concat" else to_sample
                     to_left = tl.where(inside, to_left, 0.0) if MASK_LEFT else to_left
-                    updated += (totals[i] + to_left,)
+                    results += (totals[i] + to_left,)
                     pull += tl.sum(to_sample * slope, 2, keep_dims=True)
             if upstream is None:
                 for i in tl.static_range(REPEATS):  # after all the loads, so that those overlap
@@ -227,7 +225,7 @@ def sampled_volume_pixels(
                     if KIND == "concat":
                         tl.store(target + half, results[i][1], real & blocks[i][2])
             else:
-                totals = updated
+                totals = results
             if d_disparities is not None:
                 pull = tl.sum(pull, 1, keep_dims=True)
                 pull = tl.where(inside, pull, 0.0) if KIND == "cosine" else pull
@@ -326,7 +324,7 @@ def sampled_volume_right_gradient(
                 column, fraction, _inside = _locate(disparity, across, width, KIND)
                 position = (column - first) + fraction
                 column, fraction = column[:, None, None], fraction[:, None, None]
-            terms = ()
+            terms: tl.tuple = ()
             for i in tl.static_range(REPEATS):
                 own = owns[i].to(tl.float32)
                 sample = own
@@ -339,7 +337,7 @@ def sampled_volume_right_gradient(
             grads = _load_level(pixels + following * stride[0], stride[1], x < stop, blocks)
             disparity = load_without_conversion(upcoming + following * area)
             weights = tl.maximum(1 - tl.abs(position[None, :] - targets[:, None]), 0.0).to(dtype)
-            updated = ()
+            updated: tl.tuple = ()
             for i in tl.static_range(REPEATS):
                 updated += (tl.dot(weights, terms[i], totals[i], input_precision="tf32x3"),)
             totals = updated

@@ -23,14 +23,14 @@ def sampled_volume(
     """For a cosine, each group of `left` must already have unit length."""
     own, other = (at_least_float32(view).permute(0, 2, 3, 1) for view in (left, right))
     padded = F.pad(other, (0, 0, 2, 2)).contiguous().flatten(0, 2)
-    compare = partial(_compare, kind, groups, mask_left, own.contiguous()[:, None], padded)
+    compare = partial(_compare, kind, groups, mask_left, own[:, None], padded)
     if tracing():
-        return in_layout_of(left, compare(disparities).to(left.dtype).movedim(4, 1))
+        return in_layout_of(left, compare(disparities).to(left.dtype))
     if left.numel() * disparities.shape[1] > SAVED_SAMPLES and torch.is_grad_enabled():
         compare = partial(checkpoint, compare, use_reentrant=False, preserve_rng_state=False)
     chunks = disparities.split(max(CACHED_SAMPLES // max(left.numel(), 1), 1), 1)
     parts = [compare(chunk).to(left.dtype) for chunk in chunks]
-    return in_layout_of(left, (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).movedim(4, 1))
+    return in_layout_of(left, parts[0] if len(parts) == 1 else torch.cat(parts, 2))
 
 
 def _compare(
@@ -53,11 +53,12 @@ def _compare(
 
     if kind in ("concat", "difference"):
         left = torch.where(inside, left, 0) if mask_left else left.expand(shape)
-        return torch.cat([left, sample], 4) if kind == "concat" else left - sample
+        left, sample = left.movedim(4, 1), sample.movedim(4, 1)
+        return torch.cat([left, sample], 1) if kind == "concat" else left - sample
     grouped = groups, channels // groups
-    products = (left * sample).unflatten(4, grouped).sum(5)
+    products = (left * sample).unflatten(4, grouped).sum(5).movedim(4, 1)
     if kind == "correlation":
         return products / grouped[1]
-    squares = sample.square().unflatten(4, grouped).sum(5)
+    squares = sample.square().unflatten(4, grouped).sum(5).movedim(4, 1)
     cosines = products * squares.clamp(min=SMALLEST_SQUARE).rsqrt()
     return cosines.masked_fill(squares <= SMALLEST_SQUARE, 0)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from stereo_accel.kernels.runtime.layout import channels_last, in_layout_of
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op
 
+direct = LazyModule(f"{__package__}.kernels")
+resizing = LazyModule(f"{__package__}.resizing_kernels")
 # The outputs between two levels are unrolled.
 LARGEST_RATIO = 32
 # Three interpolations, the exponential and two sums, for each element of the large volume.
@@ -63,38 +65,33 @@ def _arguments(
     }
 
 
-def _kernel(name: str, size: Sequence[int] | None) -> Any:
-    from stereo_accel.kernels.disparity.soft_argmin import kernels, resizing_kernels
-
-    return getattr(kernels, name) if size is None else getattr(resizing_kernels, f"resized_{name}")
+def _flops(cost: Sequence[int], values: Any, size: Sequence[int] | None, *_: Any) -> int:
+    return FLOPS_PER_LOGIT * cost[0] * math.prod(size or cost[1:])
 
 
-def _empty_results(
-    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
-) -> tuple[Tensor, Tensor]:
+def _empty_results(cost: Tensor, values: Any, size: Any, aligned: bool, top_k: int) -> tuple:
     shape = (cost.shape[0], *(size or cost.shape)[-2:])
     mean = cost.new_empty(shape, dtype=torch.float32)
     return mean, mean.new_empty((5 if top_k else 3, *shape))
 
 
-@kernel_op
+@kernel_op(flops=_flops)
 def soft_argmin(
     cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
 ) -> tuple[Tensor, Tensor]:
     """The mean, and what the backward pass needs of each softmax. A `top_k` of 0 keeps all."""
     mean, statistics = _empty_results(cost, values, size, aligned, top_k)
     arguments = _arguments(cost, values, size, aligned, top_k)
-    _kernel("soft_argmin_forward", size)(mean=mean, statistics=statistics, top_k=top_k, **arguments)
+    kernel = direct.soft_argmin_forward if size is None else resizing.resized_soft_argmin_forward
+    kernel(mean=mean, statistics=statistics, top_k=top_k, **arguments)
     return mean, statistics
 
 
-def _empty_gradients(
-    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, *rest: Any
-) -> list[Tensor]:
+def _empty_gradients(cost: Tensor, values: Any, size: Any, *rest: Any) -> list[Tensor]:
     return [torch.empty_like(each) for each in _dense(cost, values, size)[: 1 + rest[-1]]]
 
 
-@kernel_op
+@kernel_op(flops=lambda *shapes: 2 * _flops(*shapes))
 def soft_argmin_backward(
     cost: Tensor,
     values: Tensor | None,
@@ -107,7 +104,8 @@ def soft_argmin_backward(
 ) -> list[Tensor]:
     arguments = _arguments(cost, values, size, aligned, top_k)
     gradients = _empty_gradients(arguments["cost"], arguments["values"], size, to_values)
-    _kernel("soft_argmin_backward", size)(
+    kernel = direct.soft_argmin_backward if size is None else resizing.resized_soft_argmin_backward
+    kernel(
         upstream=upstream.contiguous(),
         statistics=statistics.contiguous(),
         d_cost=gradients[0],
@@ -134,11 +132,3 @@ def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
 soft_argmin.register_fake(_empty_results)
 soft_argmin_backward.register_fake(_empty_gradients)
 soft_argmin.register_autograd(_backward, setup_context=_save)
-
-
-@flop_formula("soft_argmin")
-def _forward_flops(cost: Sequence[int], values: Any, size: Any, *_: Any, **__: Any) -> int:
-    return FLOPS_PER_LOGIT * cost[0] * math.prod(size or cost[1:])
-
-
-flop_formula("soft_argmin_backward")(lambda *arguments, **_: 2 * _forward_flops(*arguments))

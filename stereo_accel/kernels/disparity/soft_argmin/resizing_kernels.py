@@ -67,7 +67,7 @@ def _lerp(a: tl.tensor, b: tl.tensor, fraction: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _corners(
+def load_corners(
     plane: tl.tensor, top: tl.tensor, bottom: tl.tensor, x0: tl.tensor, x1: tl.tensor
 ) -> tl.tuple:
     """Top left, bottom left, top right and bottom right."""
@@ -80,7 +80,7 @@ def _corners(
 
 
 @triton.jit
-def _bilinear(corners: tl.tuple, fy: tl.tensor, fx: tl.tensor) -> tl.tensor:
+def bilinear(corners: tl.tuple, fy: tl.tensor, fx: tl.tensor) -> tl.tensor:
     return _lerp(_lerp(corners[0], corners[1], fy), _lerp(corners[2], corners[3], fy), fx)
 
 
@@ -133,10 +133,10 @@ def resized_soft_argmin_forward(
         cutoff, best = (best, best_level), zero - float("inf")
         peak, mass, moment = zero + LOWEST, zero, zero
         level, offset = tl.full((), 0, tl.int32), along_d[1] + unit
-        low = _bilinear(_corners(cost, top, bottom, x0, x1), fy, fx)
+        low = bilinear(load_corners(cost, top, bottom, x0, x1), fy, fx)
         for cell in range(-1, depth):
             plane = cost + tl.minimum(cell + 1, depth - 1) * plane_size
-            high = _bilinear(_corners(plane, top, bottom, x0, x1), fy, fx)
+            high = bilinear(load_corners(plane, top, bottom, x0, x1), fy, fx)
             count = 0
             for k in tl.static_range(STEPS):
                 count += ((offset + k * pace < unit) & (level + k < out_depth)).to(tl.int32)
@@ -241,8 +241,8 @@ def resized_soft_argmin_backward(
         cell_y = tl.full((), y, tl.int32)
         y0, y1 = _ends(cell_y, height)
         top, bottom = y0 * width, y1 * width
-        lows = _corners(cost + low_plane, top, bottom, x0, x1)
-        highs = _corners(cost + high_plane, top, bottom, x0, x1)
+        lows = load_corners(cost + low_plane, top, bottom, x0, x1)
+        highs = load_corners(cost + high_plane, top, bottom, x0, x1)
         row, y_offset = _first_output(cell_y, out_height, along_y)
         end_row, _ = _first_output(cell_y + 1, out_height, along_y)
 
@@ -260,7 +260,7 @@ def resized_soft_argmin_backward(
                     upstream, statistics, line + j, pixels, live, TOP_K
                 )
                 fx = _fraction(offset, along_x)
-                low, high = _bilinear(lows, fy, fx), _bilinear(highs, fy, fx)
+                low, high = bilinear(lows, fy, fx), bilinear(highs, fy, fx)
                 g, g_d = zero, zero
                 for k in tl.static_range(STEPS):
                     fd = _fraction(d_offset + k * along_d[0], along_d)

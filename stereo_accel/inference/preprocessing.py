@@ -1,17 +1,20 @@
-"""Removes from a pair what would mislead matching: a Bayer mosaic, black borders, low contrast."""
+"""Removes from a pair what would mislead matching: a Bayer mosaic, blank borders, low contrast."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stereo_accel.inference.texture import is_grey
+
 # The share of fine detail that alternates steadily from column to column. In photographs it is
 # a few percent.
 _MOSAIC_SHARE = 0.15
-# A border is black at the image's edge. Noise and JPEG's ringing may lift the rest of it to dark.
-# Both are shares of the mean brightness.
-_BLACK, _DARK = 1 / 48, 1 / 8
-# A view with less content is an object on a black background, whose outline helps matching.
+# How far a border's colour may be from its fill: at the image's edge, and further in, where noise
+# and JPEG's ringing disturb it. Both are shares of the picture's mean distance from that colour.
+_AT_EDGE, _FURTHER_IN = 1 / 48, 1 / 8
+_VIDEO_BLACK = 16 / 255
+# A view with less content is an object on a plain background, whose outline helps matching.
 _LEAST_PICTURE = 0.4
 _SAMPLED_ROWS, _SAMPLED_COLUMNS, _OUTLIERS, _LEAST_GAIN = 32, 256, 0.002, 2
 # Stretching must not turn noise or banding into texture. These limit the differences between
@@ -23,7 +26,7 @@ def is_mosaic(views: Tensor) -> bool:
     """Whether the middle of `[B, 3, H, W]` views is grey, and patterned like a raw Bayer frame."""
     top, left = (max(side // 2 - 128, 0) for side in views.shape[2:])
     middle = views[..., top : top + 256, left : left + 256]
-    if not torch.equal(middle[:, 1:], middle[:, :-1]):
+    if not is_grey(middle):
         return False
     detail = F.pad(middle[:, 0].diff(2), (1, 1))
     detail[..., ::2] *= -1
@@ -40,39 +43,59 @@ def luminance_of_mosaic(views: Tensor) -> Tensor:
 
 
 def without_borders(views: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The views with their black borders filled in, and a `[B, H, W]` mask of those if any.
+    """The views with their blank borders filled in, and a `[B, H, W]` mask of those if any.
 
     Rectification leaves such borders. Their edges would match each other at a false disparity.
     """
-    mean = views[..., ::8, ::8].mean((1, 2, 3))[:, None]
+    fill = torch.stack([_fill_colour(view) for view in views])[..., None]
+    mean = (views[..., ::8, ::8] - fill).abs().mean((1, 2, 3))[:, None]
     rim = torch.cat([views[..., [0, -1], :].flatten(2), views[..., [0, -1]].flatten(2)], 2)
-    if (rim.mean(1) <= _BLACK * mean).float().mean(1).max() < 0.02:
+    if ((rim - fill[..., 0]).abs().mean(1) <= _AT_EDGE * mean).float().mean(1).max() < 0.02:
         return views, None
     from scipy import ndimage
 
-    black = (views.mean(1) <= _DARK * mean[..., None]).cpu().numpy()
-    borders = np.zeros_like(black)
+    blanks = ((views - fill).abs_().mean(1) <= _FURTHER_IN * mean[..., None]).cpu().numpy()
+    borders = np.zeros_like(blanks)
     for turns in range(4):
-        dark, border = (np.rot90(each, turns, (1, 2)) for each in (black, borders))
-        border |= _along_top(dark)
+        blank, border = (np.rot90(each, turns, (1, 2)) for each in (blanks, borders))
+        border |= _along_top(blank)
     borders = ndimage.maximum_filter(borders, (1, 3, 3))  # resampling darkens one more pixel
     views = views.clone()
-    for view, border, dark in zip(views, borders, black, strict=True):
-        if border.any() and 1 - (border | dark).mean() > _LEAST_PICTURE:
+    for view, border, blank in zip(views, borders, blanks, strict=True):
+        if border.any() and 1 - (border | blank).mean() > _LEAST_PICTURE:
             nearest = ndimage.distance_transform_edt(border, None, False, return_indices=True)
             rows, columns = torch.from_numpy(nearest[:, border])
             view[:, torch.from_numpy(border)] = view[:, rows, columns]
     return views, torch.from_numpy(borders)
 
 
-def _along_top(dark: np.ndarray) -> np.ndarray:
-    """The `[B, H, W]` dark pixels that hang from the top edge, from a corner or from most of it.
+def _fill_colour(view: Tensor) -> Tensor:
+    """The `[3, 1]` colour that the view's border would have: black, unless another frames it.
+
+    A white sky or a sign is flat too, but does not reach from the top edge to the bottom one.
+    """
+    edges = view[:, 0], view[:, -1], view[..., 0], view[..., -1]
+    rim = torch.cat(edges, 1)
+    colour = rim[:, rim.mean(0).mode().indices, None]
+    flat = top, bottom, left, right = [(edge == colour).all(0).float() for edge in edges]
+    if (colour - _VIDEO_BLACK).abs().max() < 1 / 255 and max(map(torch.mean, flat)) > 0.5:
+        return colour
+    in_corners = left[[0, -1]].all() and right[[0, -1]].all()
+    frames = in_corners or left.all() or right.all() or min(top.mean(), bottom.mean()) > 0.5
+    height, width = view.shape[1:]
+    middle = view[:, height // 4 : -height // 4 : 4, width // 4 : -width // 4 : 4].flatten(1)
+    is_background = (middle == colour).all(0).float().mean() > 0.1
+    return colour if frames and not is_background else torch.zeros_like(colour)
+
+
+def _along_top(blank: np.ndarray) -> np.ndarray:
+    """The `[B, H, W]` blank pixels that hang from the top edge, from a corner or from most of it.
 
     A dark object in the scene, such as a sign, touches only a part of the edge.
     """
-    edge, unbroken = dark[:, :1], np.logical_and.accumulate
+    edge, unbroken = blank[:, :1], np.logical_and.accumulate
     from_corners = unbroken(edge, 2) | unbroken(edge[..., ::-1], 2)[..., ::-1]
-    return unbroken(dark, 1) & (from_corners | (edge.mean(2, keepdims=True) > 0.5))
+    return unbroken(blank, 1) & (from_corners | (edge.mean(2, keepdims=True) > 0.5))
 
 
 def stretched(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,10 @@ def shrunk(images: Tensor, pixels: float) -> Tensor:
     return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
+def is_grey(views: Tensor) -> bool:
+    return not views.stride(1) or torch.equal(views[:, 1:], views[:, :-1])
+
+
 def greys(left: Tensor, right: Tensor, pixels: float) -> Tensor:
     """`[2B, 1, h, w]`: the left views and then the right ones, grey and `shrunk`."""
     planes = ((view[:, :1] + view[:, 1:2]).add_(view[:, 2:]).div_(3) for view in (left, right))

@@ -1,5 +1,6 @@
 """The task that turns a pair of images into a disparity map."""
 
+import functools
 import operator
 import warnings
 from pathlib import Path
@@ -12,8 +13,7 @@ from torch import Tensor
 from stereo_accel.inference import own_models, preprocessing, readout, tiling
 from stereo_accel.inference.confidence import TRUSTED, Confidence
 from stereo_accel.inference.pair_check import CoarseSearch, check_pair, find_span
-from stereo_accel.inference.precision import Precision
-from stereo_accel.inference.running import MAX_SIDE, Device, Runner, WeightsLike
+from stereo_accel.inference.running import MAX_SIDE, Runner, WeightsLike
 from stereo_accel.inference.search_range import PADDING, DisparitySpan
 from stereo_accel.inference.triangulation import calibration_for, triangulate
 from stereo_accel.inference.views import Pair, View, size_of
@@ -22,7 +22,9 @@ from stereo_accel.io.files import PathLike
 from stereo_accel.io.point_clouds import write_point_cloud
 from stereo_accel.kernels.runtime.precision import without_autocast
 from stereo_accel.kernels.runtime.private import has_hooks
+from stereo_accel.models.disparity.features import FeatureExtractor
 from stereo_accel.models.disparity.network import CostVolumeNetwork
+from stereo_accel.nn.stock import is_plain
 from stereo_accel.serialisation import BUNDLED
 
 # Limits on the disparities, so that the smallest tile fits in memory, and on pixels times those.
@@ -57,12 +59,6 @@ class Match(NamedTuple):
         confidence: From 0 to 1.
         mask: Where the confidence is at least a half, and the disparity can be trusted.
         range: The disparities that were searched, or None if that is up to a model of your own.
-
-    Example:
-        >>> scene = torch.rand(3, 32, 72)
-        >>> found = sa.inference.Matcher(max_disparity=16).estimate(scene[..., :64], scene[..., 8:])
-        >>> found.disparity[found.mask].median().round(), found.range
-        (tensor(8.), range(0, 16))
     """
 
     disparity: Any
@@ -72,14 +68,7 @@ class Match(NamedTuple):
 
 
 class Matcher(Runner):
-    """`sa.disparity` for many pairs: it takes the same options, and loads the weights once.
-
-    Example:
-        >>> scene = torch.rand(3, 32, 72)
-        >>> matcher = sa.inference.Matcher(max_disparity=16)
-        >>> matcher(scene[..., :64], scene[..., 8:]).median().round()
-        tensor(8.)
-    """
+    """`sa.disparity` for many pairs: it takes the same options, and loads the weights once."""
 
     task, architectures, max_pixels, min_side = "disparity", ("SLEDNet", "PSMNet"), 16_000_000, 32
 
@@ -90,15 +79,13 @@ class Matcher(Runner):
         min_disparity: int | None = None,
         max_disparity: int | None = None,
         align: bool = True,
-        device: Device = None,
-        precision: Precision = "auto",
-        bits: int | None = None,
+        **options: Any,
     ) -> None:
         self._given = (
             _integer("min_disparity", min_disparity),
             _integer("max_disparity", max_disparity),
         )
-        super().__init__("sled-net" if weights is None else weights, device, precision, bits)
+        super().__init__("sled-net" if weights is None else weights, **options)
         self.align = align
         self._search, self._confidence = CoarseSearch(), Confidence()
         self._reader = readout.PeakReader(self.model)
@@ -125,8 +112,11 @@ class Matcher(Runner):
 
     def _estimate(self, pair: Pair, view: str) -> Match:
         """`estimate`, with `[B, H, W]` tensors whatever the views were."""
-        left, right = _as_left_view(pair.left, pair.right, view)
-        names = pair.names if view == "left" else pair.names[::-1]
+        if view not in ("left", "right"):
+            raise ValueError(f"view must be left or right, got {view!r}")
+        left, right, names = pair.left, pair.right, pair.names
+        if view == "right":  # in a mirror, it is the left view
+            left, right, names = right.flip(-1), left.flip(-1), names[::-1]
         with torch.no_grad(), without_autocast(left):
             left, right, border = self._preprocess(left, right, names)
             left, right, spans, shared = self._check_pairs(left, right, border, names)
@@ -166,21 +156,12 @@ class Matcher(Runner):
             write_point_cloud(ply, depth[0], pair.left[0], calibration)
         return pair.like(depth)
 
-    def match(
-        self,
-        left: Tensor,
-        right: Tensor,
-        wanted: range | None,
-        view: str = "left",
-        name: str = "left",
-    ) -> Tensor:
+    def match(self, left: Tensor, right: Tensor, wanted: range | None) -> Tensor:
         """The `[B, H, W]` disparity of prepared views within `wanted`, with no preprocessing."""
-        left, right = _as_left_view(left, right, view)
         pairs = zip(left.split(1), right.split(1), strict=True)
         measurable = _is_ours(self.model) and min(left.shape[2:]) >= self.min_side
         spans = [find_span(*pair) if measurable else None for pair in pairs]
-        disparity = self._run(left, right, wanted, spans, name, 2 * left.nbytes)[0]
-        return disparity.flip(-1) if view == "right" else disparity
+        return self._run(left, right, wanted, spans, "left", 2 * left.nbytes)[0]
 
     def _with_given(self, wanted: range) -> range:
         start, stop = self._given
@@ -192,7 +173,7 @@ class Matcher(Runner):
     def _preprocess(
         self, left: Tensor, right: Tensor, names: tuple[str, str]
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The views as they are to be matched, and the mask of the left one's black border."""
+        """The views as they are to be matched, and the mask of the left one's border."""
         if preprocessing.is_mosaic(left) or preprocessing.is_mosaic(right):
             _warn(
                 f"{names[0]} and {names[1]} look like raw Bayer mosaics, so they were matched by "
@@ -274,14 +255,23 @@ class Matcher(Runner):
             footprint = footprint._replace(column_overlap=None)
 
         def in_tiles(budget: int) -> Tensor:
+            @functools.lru_cache(1)
+            def whole_features(item: int) -> Tensor:
+                views = (self.on_device(view[item, None]) for view in (left, right))
+                return torch.cat([readout.pyramid_features(model, view, budget) for view in views])
+
             found = left.new_empty(2, len(left), *left.shape[2:])
             for tile in tiling.progress(tiling.tiles(left.shape, footprint, budget)):
                 views = [self.on_device(v[tile.items, :, tile.rows.read]) for v in (left, right)]
                 if reads_costs:
-                    columns = range(left.shape[3])[tile.columns.read]
-                    part = self.graphed(self._reader)(*views, wanted, searched, columns)
+                    columns, features = range(left.shape[3])[tile.columns.read], None
+                    # A pyramid's windows lie over the whole view, so a tile has other features.
+                    if tile.read(left).shape[2:] != left.shape[2:] and _has_pyramid(model):
+                        rows = readout.feature_rows(model, tile.rows.read, left.shape[2])
+                        features = whole_features(tile.items.start)[:, :, rows]
+                    part = self.graphed(self._reader)(*views, wanted, searched, columns, features)
                 else:
-                    part = self._forward(*views, wanted, searched)
+                    part = self._forward(views[0], views[1], wanted, searched)
                 found[:, tile.items, *tile.write()] = part[tile.keep()]
             return found
 
@@ -310,6 +300,10 @@ def _is_ours(model: torch.nn.Module) -> bool:
     return getattr(model.forward, "__func__", None) is CostVolumeNetwork.forward
 
 
+def _has_pyramid(network: CostVolumeNetwork) -> bool:
+    return is_plain(network.feature_extraction, FeatureExtractor) and network.pyramid
+
+
 def _searched(
     network: CostVolumeNetwork, wanted: range, spans: list[DisparitySpan | None]
 ) -> range:
@@ -318,13 +312,6 @@ def _searched(
     needs = [span.padded(wanted) if span else both for span in spans]
     whole = network.levels(range(min(r.start for r in needs), max(r.stop for r in needs)))
     return range(whole.start * network.stride, whole.stop * network.stride)
-
-
-def _as_left_view(left: Tensor, right: Tensor, view: str) -> tuple[Tensor, Tensor]:
-    """The pair, mirrored if the right view's map is wanted: that makes it the left view."""
-    if view not in ("left", "right"):
-        raise ValueError(f"view must be left or right, got {view!r}")
-    return (left, right) if view == "left" else (right.flip(-1), left.flip(-1))
 
 
 def _check_work(left: Tensor, wanted: range, name: str) -> None:

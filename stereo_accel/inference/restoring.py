@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from stereo_accel.inference import own_models, tiling
-from stereo_accel.inference.precision import Precision
 from stereo_accel.inference.repair import plan_repairs
-from stereo_accel.inference.running import Device, Runner, WeightsLike
+from stereo_accel.inference.running import Runner, WeightsLike
+from stereo_accel.inference.texture import is_grey
 from stereo_accel.inference.views import Pair, View, size_of
 from stereo_accel.io.files import PathLike
 from stereo_accel.io.images import write_samples
@@ -55,11 +55,11 @@ class Restorer(Runner):
             write_samples(target, samples, kind.format.colours)
 
     def _fill(self, results: list[Any], pair: Pair, budget: int) -> None:
-        greys = [_is_grey(view) for view in (pair.left, pair.right)]
+        greys = [is_grey(view) for view in (pair.left, pair.right)]
         function = self._tile_function(pair, budget)
         for tile in tiling.progress(tiling.tiles(pair.left.shape, self._footprint(), budget)):
-            views = (self.on_device(tile.read(view)) for view in (pair.left, pair.right))
-            outputs = function(*views, tile.items)[tile.keep(self.scale)]
+            left, right = (self.on_device(tile.read(view)) for view in (pair.left, pair.right))
+            outputs = function(left, right, tile.items)[tile.keep(self.scale)]
             place = tile.write(self.scale)
             for result, kind, grey, view in zip(results, pair.kinds, greys, outputs, strict=True):
                 view = view.mean(1, keepdim=True) if grey else view
@@ -110,19 +110,8 @@ class Restorer(Runner):
         return super().describe() | {"ensemble": self.ensemble}
 
 
-def _is_grey(view: Tensor) -> bool:
-    return not view.stride(1) or torch.equal(view[:, 1:], view[:, :-1])
-
-
 class Upscaler(Restorer):
-    """`sa.upscale` for many pairs: it takes the same options, and loads the weights once.
-
-    Example:
-        >>> upscaler = sa.inference.Upscaler(scale=2)
-        >>> left, right = upscaler(*torch.rand(2, 3, 8, 12))
-        >>> left.shape
-        torch.Size([3, 16, 24])
-    """
+    """`sa.upscale` for many pairs: it takes the same options, and loads the weights once."""
 
     task, architectures, max_pixels = "upscale", ("NAFSSR",), 16_000_000
 
@@ -132,15 +121,13 @@ class Upscaler(Restorer):
         *,
         scale: int | None = None,
         ensemble: bool = False,
-        device: Device = None,
-        precision: Precision = "auto",
-        bits: int | None = None,
+        **options: Any,
     ) -> None:
         if weights is None:
             weights = f"nafssr-t-x{4 if scale is None else scale}"
             if weights not in BUNDLED:
                 raise ValueError(f"scale must be 2 or 4 with the bundled weights, got {scale}")
-        super().__init__(weights, device, precision, bits)
+        super().__init__(weights, **options)
         self.scale, self.ensemble = self._find_scale(), ensemble
         if scale not in (None, self.scale):
             raise ValueError(f"scale is {scale}, but {self.source} upscales by {self.scale}")
@@ -154,14 +141,7 @@ class Upscaler(Restorer):
 
 
 class Enhancer(Restorer):
-    """`sa.enhance` for many pairs: it takes the same options, and loads the weights once.
-
-    Example:
-        >>> enhancer = sa.inference.Enhancer()
-        >>> left, right = enhancer(*torch.rand(2, 3, 8, 12))
-        >>> left.shape
-        torch.Size([3, 8, 12])
-    """
+    """`sa.enhance` for many pairs: it takes the same options, and loads the weights once."""
 
     task, architectures, max_pixels = "enhance", ("MarsSQE",), 32_000_000
 
@@ -170,12 +150,10 @@ class Enhancer(Restorer):
         weights: WeightsLike = None,
         *,
         ensemble: bool = False,
-        device: Device = None,
-        precision: Precision = "auto",
-        bits: int | None = None,
         guard: bool | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__("marssqe-s" if weights is None else weights, device, precision, bits)
+        super().__init__("marssqe-s" if weights is None else weights, **options)
         self.ensemble = ensemble
         self.guard = isinstance(self.model, MarsSQE) if guard is None else guard
 

@@ -56,6 +56,19 @@ def choose_device(device: Device) -> torch.device:
     return chosen
 
 
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer gets its own mode back, so frozen batch norms stay frozen."""
+    if training := [module for module in model.modules() if module.training]:
+        with suppress(NotImplementedError):  # an exported program has one mode
+            model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 class Runner:
     """A model that is loaded once and then called on any number of pairs."""
 
@@ -67,8 +80,9 @@ class Runner:
     def __init__(
         self,
         weights: PathLike | nn.Module,
-        device: Device,
-        precision: Precision,
+        *,
+        device: Device = None,
+        precision: Precision = "auto",
         bits: int | None = None,
     ) -> None:
         self.model: Any
@@ -128,22 +142,15 @@ class Runner:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients and the chosen precision. The modes are restored afterwards."""
-        training = [module for module in self.model.modules() if module.training]
-        if training:
-            with suppress(NotImplementedError):  # an exported program has one mode
-                self.model.eval()
         reduced = self.precision != "fp32"
         dtype = DTYPES[self.precision] if reduced else None
-        try:
-            with (
-                torch.no_grad(),
-                torch.autocast(self.device.type, dtype, enabled=reduced),
-                true_float32(not reduced and self.device.type == "cuda"),
-            ):
-                yield
-        finally:
-            for module in training:
-                module.training = True
+        with (
+            eval_mode(self.model),
+            torch.no_grad(),
+            torch.autocast(self.device.type, dtype, enabled=reduced),
+            true_float32(not reduced and self.device.type == "cuda"),
+        ):
+            yield
 
     def checked(self, result: Tensor) -> Tensor:
         if not torch.stack(result.aminmax()).isfinite().all():

@@ -57,15 +57,15 @@ class Tile(NamedTuple):
     def read(self, views: Tensor) -> Tensor:
         return views[self.items, :, self.rows.read, self.columns.read]
 
-    def keep(self, scale: int = 1) -> tuple[Any, ...]:
+    def keep(self, scale: float = 1) -> tuple[Any, ...]:
         return ..., _scaled(self.rows.keep, scale), _scaled(self.columns.keep, scale)
 
-    def write(self, scale: int = 1) -> tuple[slice, slice]:
+    def write(self, scale: float = 1) -> tuple[slice, slice]:
         return _scaled(self.rows.write, scale), _scaled(self.columns.write, scale)
 
 
-def _scaled(span: slice, scale: int) -> slice:
-    return slice(span.start * scale, span.stop * scale)
+def _scaled(span: slice, scale: float) -> slice:
+    return slice(int(span.start * scale), int(span.stop * scale))
 
 
 def split(length: int, most: int, overlap: int, multiple: int, padding: int = 0) -> list[Span]:

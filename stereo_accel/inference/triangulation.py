@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from stereo_accel.inference.texture import is_grey
 from stereo_accel.inference.views import Pair
 from stereo_accel.io.calibration import Calibration, read_calibration
 from stereo_accel.io.files import PathLike
@@ -50,8 +51,7 @@ def calibration_for(
     if isinstance(given, Calibration):
         calibration, source = given, "the calibration"
     else:
-        grey = torch.equal(pair.left[:, 1:], pair.left[:, :-1])
-        calibration, source = read_calibration(given, grey=grey), str(given)
+        calibration, source = read_calibration(given, grey=is_grey(pair.left)), str(given)
     calibration = replace(calibration, size=size or calibration.size)
     height, width = pair.left.shape[2:]
     found = f"{pair.names[0]} is {width}x{height}, and {source}"

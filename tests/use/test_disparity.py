@@ -18,6 +18,7 @@ from stereo_accel.inference import (
 )
 from stereo_accel.inference.confidence import Confidence
 from stereo_accel.inference.preprocessing import is_mosaic, without_borders
+from tests.use.conftest import livened
 
 ROWS = slice(200, 264)
 
@@ -130,17 +131,41 @@ def test_repeating_texture_is_not_trusted_unless_the_range_holds_one_period(peri
         assert trusted_pixels(left, right, disparity, 32).float().mean() > 0.9
 
 
-@pytest.mark.parametrize(("curved", "noise"), [(False, 0.008), (True, 0)])
-def test_black_borders_are_not_trusted_and_do_no_harm_inside(scene, bundled, curved, noise):
+@pytest.mark.parametrize(
+    ("curved", "fill", "noise"),
+    [(False, 0, 0.008), (True, 0, 0), (True, 16 / 255, 0), (False, 1, 0)],
+)
+def test_borders_are_not_trusted_and_do_no_harm_inside(scene, bundled, curved, fill, noise):
     left, right = shifted(scene, 12)
     y, x = torch.meshgrid(torch.linspace(-1, 1, 64), torch.linspace(-1, 1, 128), indexing="ij")
     border = (y.abs() > 0.8 + 0.15 * curved * x**2) | (x.abs() > 0.85)
-    views = (torch.where(border, noise * torch.randn_like(v), v).clamp(0) for v in (left, right))
+    views = (v.where(~border, fill + noise * torch.randn_like(v)).clamp(0) for v in (left, right))
     found, _, mask, searched = Matcher(bundled).estimate(*views)
     assert searched.start == 0
     inside = ~border & ~border.roll(12, 1)
     assert not mask[border].any() and mask[inside].float().mean() > 0.7
     assert error(found[inside], 12) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("fill", "places", "is_border"),
+    [
+        (16 / 255, [np.s_[:6]], True),
+        (0.5, [np.s_[:, :9]], True),
+        (0.5, [np.s_[:6], np.s_[-6:]], True),
+        (1, [np.s_[:12]], False),  # a sky
+        (1, [np.s_[:30], np.s_[-6:]], False),  # a sky above snow
+    ],
+)
+def test_a_flat_colour_is_a_border_only_if_it_frames_the_picture(fill, places, is_border):
+    view, flat = texture(64, 128)[None].clone(), torch.zeros(1, 64, 128, dtype=torch.bool)
+    for place in places:
+        flat[0][place] = True
+    filled, border = without_borders(view.masked_fill_(flat, fill))
+    if is_border:
+        assert border[flat].all() and not border[0, 16:48, 16:].any()
+    else:
+        assert border is None and filled is view
 
 
 def test_a_black_object_at_the_edge_is_not_a_border():
@@ -316,6 +341,15 @@ def test_tiles_give_the_whole_pairs_result(scene, bundled, monkeypatch, rows, co
     monkeypatch.setattr(bundled, "costs", lambda *given: calls.append(given) or costs(*given))
     monkeypatch.setattr(tiling, "memory_budget", lambda *_: 1 << 20)
     assert error(Matcher(bundled).match(*pair, levels), whole) < 0.02 and len(calls) > 1
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(330, 40), (36, 700)])
+def test_a_pooling_pyramid_sees_the_whole_view_in_tiles_too(scene, monkeypatch, rows, columns):
+    pair = [view[None, :, 100 : 100 + rows, :columns] for view in (scene.left, scene.right)]
+    model = livened(sa.models.SLEDNet(16, feature_blocks=(1, 1, 1, 0)), *pair)
+    whole = Matcher(model).match(*pair, range(16))
+    monkeypatch.setattr(tiling, "memory_budget", lambda *_: 1 << 20)
+    assert error(Matcher(model).match(*pair, range(16)), whole) < 0.1 and whole.std() > 1
 
 
 def test_the_command_writes_a_mask_and_says_what_it_did(cli, here, scene, bundled):

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from stereo_accel.cli import options
-from stereo_accel.cli.outputs import check_outputs, check_suffix, weights_files
+from stereo_accel.cli.outputs import check_outputs, check_suffix
 from stereo_accel.cli.user_code import build_model
 from stereo_accel.serialisation import BUNDLED, load
+from stereo_accel.serialisation.loading import locate
 from stereo_accel.serialisation.onnx_export import export as write_onnx
 
 
@@ -27,7 +28,7 @@ def export(
 ) -> None:
     """Write a model as ONNX, and check it in ONNX Runtime."""
     check_suffix(output, ".onnx")
-    check_outputs([output], weights_files(weights), overwrite)
+    check_outputs([output], [locate(weights)], overwrite)
     given: dict[str, Any] = {"min_disparity": min_disparity, "max_disparity": max_disparity}
     settings = {name: value for name, value in given.items() if value is not None}
     if model_class and settings:

@@ -1,17 +1,21 @@
 """What the commands that run a model share: finding the pairs, and working through them."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
-from stereo_accel.cli.outputs import check_outputs, weights_files
-from stereo_accel.cli.printing import is_users_error, print_error, progress
+from stereo_accel.cli import options
+from stereo_accel.cli.outputs import check_outputs
+from stereo_accel.cli.printing import is_users_error, print_error
 from stereo_accel.inference.running import Runner
+from stereo_accel.inference.tiling import progress
 from stereo_accel.inference.views import Pair
 from stereo_accel.io import disparity, folders
 from stereo_accel.io.images import peak_sample
+from stereo_accel.serialisation.loading import locate
 
 Left = Annotated[
     Path,
@@ -24,6 +28,15 @@ Left = Annotated[
 Right = Annotated[
     Path | None,
     Argument(metavar="[RIGHT]", help="The right view, or a folder of them with matching names."),
+]
+Bits = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=32,
+        help="The data's bit depth, such as 12 in 16-bit files. [default: as the files declare, or "
+        "else the least that holds their values]",
+    ),
 ]
 
 
@@ -38,18 +51,36 @@ class Source(NamedTuple):
 
 
 Targets = tuple[Path, ...]
+Plan = dict[Source, Targets]
 
 
-def find_pairs(left: Path, right: Path | None) -> list[Source]:
-    for path in (left, right):
-        if path and not path.exists():
-            raise FileNotFoundError(f"{path} does not exist")
-    if right and left.is_dir() != right.is_dir():
-        raise ValueError(f"{left} and {right} must be two files or two folders, not one of each")
-    if not left.is_dir():
-        return [Source(left, right)]
-    pairs = folders.pair_folders(left, right) if right else folders.pair_within(left)
-    return [Source(*pair) for pair in pairs]
+@dataclass(kw_only=True)
+class Job(options.Model):
+    left: Left
+    right: Right = None
+    bits: Bits = None
+    overwrite: options.Overwrite = False
+
+    def pairs(self) -> list[Source]:
+        left, right = self.left, self.right
+        for path in (left, right):
+            if path and not path.exists():
+                raise FileNotFoundError(f"{path} does not exist")
+        if right and left.is_dir() != right.is_dir():
+            raise ValueError(
+                f"{left} and {right} must be two files or two folders, not one of each"
+            )
+        if not left.is_dir():
+            return [Source(left, right)]
+        pairs = folders.pair_folders(left, right) if right else folders.pair_within(left)
+        return [Source(*pair) for pair in pairs]
+
+    def start(self, plan: Plan, kind: Any, also_read: Iterable[Path] = (), **more: Any) -> Any:
+        """The runner, unless a result would replace an input or an earlier result."""
+        outputs = [path for targets in plan.values() for path in targets]
+        weights = [] if self.weights is None else [locate(self.weights)]
+        check_outputs(outputs, [*_inputs(plan), *weights, *also_read], self.overwrite)
+        return self.runner(kind, bits=self.bits, **more)
 
 
 def check_folder(output: Path) -> None:
@@ -62,25 +93,12 @@ def _inputs(jobs: Iterable[Source]) -> list[Path]:
     return [path for source in jobs for path in source if path]
 
 
-def check(
-    jobs: dict[Source, Targets],
-    weights: str | None,
-    overwrite: bool,
-    also_read: Iterable[Path] = (),
-) -> None:
-    """Refuse, before any work, results that would replace an input or an earlier result."""
-    outputs = [path for targets in jobs.values() for path in targets]
-    check_outputs(outputs, [*_inputs(jobs), *weights_files(weights), *also_read], overwrite)
-
-
-def run(
-    jobs: dict[Source, Targets], runner: Runner, work: Callable[[Source, Pair, Targets], str]
-) -> None:
+def run(jobs: Plan, runner: Runner, work: Callable[[Source, Pair, Targets], str]) -> None:
     """`work` returns a description of what it wrote. After a bad pair, the rest are still done."""
     # If each frame's bit depth were inferred by itself, a dark frame would get another scale.
     peak = peak_sample(_inputs(jobs)) if len(jobs) > 1 and runner.bits is None else 0
     written = []
-    for source in progress(list(jobs)):
+    for source in progress(list(jobs), "pair"):
         try:
             written.append(work(source, runner.open(*source, peak), jobs[source]))
         except Exception as error:

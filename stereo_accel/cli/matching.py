@@ -1,5 +1,7 @@
 """`disparity` and `depth`: maps from a pair of files or of folders."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,18 +11,12 @@ from typer import Option
 
 from stereo_accel import io
 from stereo_accel.cli import jobs, options
-from stereo_accel.cli.jobs import Left, Right, Source, Targets
+from stereo_accel.cli.jobs import Plan, Source, Targets
 from stereo_accel.cli.outputs import check_suffix
 from stereo_accel.inference import Matcher
 from stereo_accel.inference.triangulation import calibration_for, choose_calibration
 from stereo_accel.inference.views import Pair
 from stereo_accel.io.disparity import KITTI_SCALE, SUFFIXES
-
-Format = Annotated[
-    Literal["pfm", "png", "npy", "tif"] | None,
-    Option("--format", help="For a folder. png has 16 bits. [default: pfm]"),
-]
-Align = Annotated[bool, Option(help="Line up the views' rows, and refuse views that do not match.")]
 
 _DIMMED = 0.3
 # The share of trusted pixels that may be negative in a map for KITTI's PNG, which has no sign.
@@ -30,45 +26,41 @@ _MILLIMETRE_BASELINE = 20
 _CALIBRATION_SUFFIXES = ".txt", ".yaml", ".yml", ".xml"
 
 
+@dataclass(kw_only=True)
+class MatchingJob(jobs.Job):
+    min_disparity: options.MinDisparity = None
+    max_disparity: options.MaxDisparity = None
+    align: Annotated[
+        bool, Option(help="Line up the views' rows, and refuse views that do not match.")
+    ] = True
+    format: Annotated[
+        Literal["pfm", "png", "npy", "tif"] | None,
+        Option(help="For a folder. png has 16 bits. [default: pfm]"),
+    ] = None
+
+    def matcher(self, plan: Plan, also_read: Iterable[Path] = ()) -> Matcher:
+        ends = {"min_disparity": self.min_disparity, "max_disparity": self.max_disparity}
+        return self.start(plan, Matcher, also_read, align=self.align, **ends)
+
+
+@options.with_shared_options
 def disparity(
-    left: Left,
-    right: Right = None,
-    *,
+    job: MatchingJob,
     output: Annotated[
         Path, Option("--output", "-o", help="A .pfm, .png, .npy or .tif file, or a folder.")
     ],
-    weights: options.Weights = None,
-    model_class: options.ModelClass = None,
-    min_disparity: options.MinDisparity = None,
-    max_disparity: options.MaxDisparity = None,
     view: Annotated[Literal["left", "right"], Option(help="Whose disparity to find.")] = "left",
-    align: Align = True,
     mask: Annotated[
         bool, Option("--mask", help="Also write a picture that is white where the map is trusted.")
     ] = False,
-    kind: Format = None,
-    bits: options.Bits = None,
-    device: options.Device = None,
-    precision: options.Precision = "auto",
-    overwrite: options.Overwrite = False,
 ) -> None:
     """Estimate a pair's disparity with SLED-Net or PSMNet.
 
     An end of the range that is not given moves to cover each pair.
     """
-    extras = {"previews": "{name}.preview.png"} | ({"masks": "{name}.mask.png"} if mask else {})
-    plan = _plan(left, right, output, view, kind, extras)
-    jobs.check(plan, weights, overwrite)
-    matcher = Matcher(
-        options.model_or_weights(weights, model_class, device),
-        min_disparity=min_disparity,
-        max_disparity=max_disparity,
-        align=align,
-        device=device,
-        precision=precision,
-        bits=bits,
-    )
-    colours = _Colours(len(plan), min_disparity, max_disparity)
+    plan = _plan(job, output, view, {"masks": "{name}.mask.png"} if mask else {})
+    matcher = job.matcher(plan)
+    colours = _Colours(len(plan), job.min_disparity, job.max_disparity)
 
     def work(_: Source, pair: Pair, targets: Targets) -> str:
         found, _confidence, trusted, _range = matcher.estimate(pair, None, view)
@@ -82,10 +74,9 @@ def disparity(
     jobs.run(plan, matcher, work)
 
 
+@options.with_shared_options
 def depth(
-    left: Left,
-    right: Right = None,
-    *,
+    job: MatchingJob,
     output: Annotated[
         Path,
         Option(
@@ -131,16 +122,6 @@ def depth(
         ),
     ] = None,
     ply: Annotated[bool, Option(help="Write the coloured point cloud beside the map.")] = True,
-    weights: options.Weights = None,
-    model_class: options.ModelClass = None,
-    min_disparity: options.MinDisparity = None,
-    max_disparity: options.MaxDisparity = None,
-    align: Align = True,
-    kind: Format = None,
-    bits: options.Bits = None,
-    device: options.Device = None,
-    precision: options.Precision = "auto",
-    overwrite: options.Overwrite = False,
 ) -> None:
     """Estimate the left view's metric depth, and a coloured point cloud.
 
@@ -149,23 +130,13 @@ def depth(
     chosen = choose_calibration(focal, baseline, offset, centre, calibration)
     points_only = output.suffix.lower() == ".ply" and not output.is_dir()
     if points_only:
-        if left.is_dir() or kind or not ply:
+        if job.left.is_dir() or job.format or not ply:
             raise ValueError(f"{output} is one pair's points: no folder, --format or --no-ply")
-        plan: dict[Source, Targets] = dict.fromkeys(jobs.find_pairs(left, right), (output,))
+        plan: Plan = dict.fromkeys(job.pairs(), (output,))
     else:
-        extras = {"previews": "{name}.preview.png"} | ({"clouds": "{stem}.ply"} if ply else {})
-        plan = _plan(left, right, output, "left", kind, extras)
+        plan = _plan(job, output, "left", {"clouds": "{stem}.ply"} if ply else {})
     files = {source: _calibration_file(calibration, source) for source in plan if calibration}
-    jobs.check(plan, weights, overwrite, files.values())
-    matcher = Matcher(
-        options.model_or_weights(weights, model_class, device),
-        min_disparity=min_disparity,
-        max_disparity=max_disparity,
-        align=align,
-        device=device,
-        precision=precision,
-        bits=bits,
-    )
+    matcher = job.matcher(plan, files.values())
     colours = _Colours(len(plan), None, None)
 
     def work(source: Source, pair: Pair, targets: Targets) -> str:
@@ -204,17 +175,11 @@ class _Colours:
         return io.colourise(values, self.low, self.high)
 
 
-def _plan(
-    left: Path,
-    right: Path | None,
-    output: Path,
-    view: str,
-    kind: str | None,
-    extras: dict[str, str],
-) -> dict[Source, Targets]:
-    """Each pair's map, then its `extras`: beside a lone map, and otherwise in their own folders."""
-    sources = jobs.find_pairs(left, right)
-    alone = not left.is_dir() and output.suffix and not output.is_dir()
+def _plan(job: MatchingJob, output: Path, view: str, extras: dict[str, str]) -> Plan:
+    """Each pair's map, then its preview and `extras`: beside a lone map, or else in subfolders."""
+    sources, kind = job.pairs(), job.format
+    extras = {"previews": "{name}.preview.png"} | extras
+    alone = not job.left.is_dir() and output.suffix and not output.is_dir()
     if alone:
         check_suffix(output, *(s for s in SUFFIXES if s.startswith(f".{kind or ''}")))
     else:

@@ -1,10 +1,13 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from torch import nn
 from typer import Option
 
 from stereo_accel.cli.user_code import build_model
@@ -43,15 +46,6 @@ Scale = Annotated[
 Ensemble = Annotated[
     bool, Option("--ensemble", help="Average four flips: higher PSNR, worse LPIPS, 4x the time.")
 ]
-Bits = Annotated[
-    int | None,
-    Option(
-        min=1,
-        max=32,
-        help="The data's bit depth, such as 12 in 16-bit files. [default: as the files declare, or "
-        "else the least that holds their values]",
-    ),
-]
 MinDisparity = Annotated[
     int | None, Option(help="The smallest disparity to search, in pixels. May be negative.")
 ]
@@ -62,18 +56,43 @@ TRUTH_SCALE_HELP = (
 )
 
 
-def model_or_weights(
-    weights: str | None, model_class: str | None, device: str | None
-) -> nn.Module | str | None:
-    """The model that `--class` names, holding `weights` and on `device`, or else `weights`."""
-    if model_class is None:
-        return weights
-    model = build_model(model_class)
-    if weights is not None:
-        load(weights, into=model)
-    elif model.state_dict():
-        warnings.warn(f"no weights were given, so {model_class} runs as it was built", stacklevel=1)
-    return model.to(choose_device(device))
+@dataclass(kw_only=True)
+class Model:
+    """The options that choose a model, and where it runs."""
+
+    weights: Weights = None
+    model_class: ModelClass = None
+    device: Device = None
+    precision: Precision = "auto"
+
+    def runner(self, kind: Any, **options: Any) -> Any:
+        """An `Upscaler`, `Enhancer` or `Matcher`, as `kind` says."""
+        model: Any = self.weights
+        if name := self.model_class:
+            model = build_model(name)
+            if self.weights is not None:
+                load(self.weights, into=model)
+            elif model.state_dict():
+                warnings.warn(
+                    f"no weights were given, so {name} runs as it was built", stacklevel=1
+                )
+            model.to(choose_device(self.device))
+        runner = kind(model, device=self.device, precision=self.precision, **options)
+        runner.source = self.weights or name or runner.source
+        return runner
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of the command's first parameter, a dataclass, as options."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
+
+    @functools.wraps(command)
+    def flat(**given: Any) -> None:
+        command(first.annotation(**{name: given.pop(name) for name in shared}), **given)
+
+    flat.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return flat
 
 
 def layout_and_root(data: str) -> tuple[str, str | None]:

@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stereo_accel.serialisation.loading import locate
-
 
 def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path], overwrite: bool) -> None:
     """Refuse outputs that are inputs, that share a name, or that exist unless `overwrite`."""
@@ -34,15 +32,17 @@ def check_suffix(path: Path, *suffixes: str) -> None:
         raise ValueError(f"-o must end in {' or '.join(suffixes)}, got {path}")
 
 
-def unused_name(stem: str, *suffixes: str) -> Path:
-    """`stem` and the first suffix, numbered if need be until no suffix gives an existing file."""
+def checked_output(given: Path | None, overwrite: bool, stem: str, *suffixes: str) -> Path:
+    """A file with the first suffix, which may have companions with the others.
+
+    By default it is named `stem`, numbered if need be until none of them exists.
+    """
     stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     free = next(s for s in stems if not any(Path(s + suffix).exists() for suffix in suffixes))
-    return Path(free + suffixes[0])
-
-
-def weights_files(*weights: str | None) -> list[Path]:
-    return [locate(each) for each in weights if each is not None]
+    output = given or Path(free + suffixes[0])
+    check_suffix(output, suffixes[0])
+    check_outputs([output, *map(output.with_suffix, suffixes[1:])], [], overwrite)
+    return output
 
 
 def _identity(path: Path) -> tuple[int, int]:

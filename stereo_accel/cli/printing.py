@@ -2,9 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -12,8 +12,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from stereo_accel.inference import tiling
 
 USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)
-
-Item = TypeVar("Item")
 
 # Our own error already reports what tifffile logs about a damaged file.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -53,11 +51,6 @@ def showing_notes() -> Iterator[None]:
 
 def print_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     tqdm.write(f"warning: {message}", sys.stderr)
-
-
-def progress(items: Sequence[Item]) -> Iterable[Item]:
-    """`items`, with a progress bar on a terminal."""
-    return tiling.progress(items, "pair")
 
 
 def print_table(rows: Sequence[Sequence[str]], align: str = ">") -> None:

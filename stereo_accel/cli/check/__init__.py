@@ -15,7 +15,7 @@ from stereo_accel.cli import options
 from stereo_accel.cli.check.families import FAMILIES, MODELS
 from stereo_accel.cli.check.supervisor import Report, supervised
 from stereo_accel.cli.info import installation
-from stereo_accel.cli.outputs import check_outputs, check_suffix, unused_name
+from stereo_accel.cli.outputs import checked_output
 from stereo_accel.cli.printing import print_table
 from stereo_accel.inference.gpu_problems import gpu_problem
 from stereo_accel.inference.precision import DTYPES, choose_precision
@@ -41,9 +41,7 @@ def check(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Check every kernel, and the three models, against plain PyTorch on this GPU."""
-    output = output or unused_name("check", ".json")
-    check_suffix(output, ".json")
-    check_outputs([output], [], overwrite)
+    output = checked_output(output, overwrite, "check", ".json")
     names = list(dict.fromkeys(only or [*FAMILIES, *MODELS]))
     if unknown := [name for name in names if name not in FAMILIES | MODELS]:
         raise ValueError(f"--only takes {', '.join(FAMILIES | MODELS)}; got {unknown[0]!r}")

@@ -10,7 +10,7 @@ from stereo_accel import io
 from stereo_accel.cli import options
 from stereo_accel.cli.demo.cases import CASES, Case
 from stereo_accel.cli.demo.measuring import Measurement, measure
-from stereo_accel.cli.outputs import check_outputs, check_suffix, unused_name
+from stereo_accel.cli.outputs import checked_output
 from stereo_accel.cli.printing import print_table
 from stereo_accel.evaluation import motorcycle
 from stereo_accel.inference.running import choose_device
@@ -28,9 +28,7 @@ def demo(
     """Run the three models on a real pair, and save a picture."""
     from stereo_accel.cli.demo.sheet import draw_sheet
 
-    output = output or unused_name("demo", ".png")
-    check_suffix(output, ".png")
-    check_outputs([output], [], overwrite)
+    output = checked_output(output, overwrite, "demo", ".png")
     chosen = choose_device(device)
     where = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else str(chosen)
     obstacle = device_obstacle(chosen, torch.float32) or triton_obstacle(chosen, torch.float32)

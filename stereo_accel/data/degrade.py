@@ -1,8 +1,6 @@
-"""The degradations that the restoration models undo. Images are `[..., 3, H, W]` in [0, 1]."""
+"""The degradations that the restoration models undo, on 8-bit `[..., H, W]` images in [0, 1]."""
 
-import functools
 import io
-import math
 import operator
 from typing import Literal
 
@@ -10,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, features
 from torch import Tensor
+from torch.nn import functional as F
 
 Chroma = Literal["4:2:0", "4:2:2", "4:4:4"]
 
@@ -26,20 +25,7 @@ def crop_to_multiple(image: Tensor, scale: int) -> Tensor:
 
 
 def downscale(image: Tensor, scale: int) -> Tensor:
-    """MATLAB's antialiased bicubic `imresize` of an 8-bit image, after `crop_to_multiple`.
-
-    Args:
-        image: `[..., H, W]` in [0, 1].
-        scale: A whole number.
-
-    Returns:
-        `[..., H // scale, W // scale]`, rounded to 8 bits.
-
-    Example:
-        >>> from stereo_accel.data import degrade
-        >>> degrade.downscale(torch.rand(3, 9, 12), 4).shape
-        torch.Size([3, 2, 3])
-    """
+    """MATLAB's antialiased bicubic `imresize` of an 8-bit image, after `crop_to_multiple`."""
     if scale < 1 or min(image.shape[-2:]) < scale:
         raise ValueError(f"cannot shrink an image of size {tuple(image.shape[-2:])} by {scale}")
     image = crop_to_multiple(image, scale)
@@ -47,40 +33,12 @@ def downscale(image: Tensor, scale: int) -> Tensor:
 
 
 def upscale_bicubic(image: Tensor, scale: int) -> Tensor:
-    """MATLAB's bicubic `imresize` of an 8-bit image: the super-resolution baseline.
-
-    Args:
-        image: `[..., H, W]` in [0, 1].
-        scale: A whole number.
-
-    Returns:
-        `[..., H * scale, W * scale]`, rounded to 8 bits.
-
-    Example:
-        >>> from stereo_accel.data import degrade
-        >>> degrade.upscale_bicubic(torch.rand(3, 2, 3), 4).shape
-        torch.Size([3, 8, 12])
-    """
+    """MATLAB's bicubic `imresize` of an 8-bit image: the super-resolution baseline."""
     return _resize(image, image.shape[-2] * scale, image.shape[-1] * scale)
 
 
 def jpeg(image: Tensor, quality: int, chroma: Chroma = "4:2:0") -> tuple[Tensor, int]:
-    """Compress an image as Pillow does.
-
-    Args:
-        image: `[3, H, W]` in [0, 1].
-        quality: From 1 to 100.
-        chroma: The subsampling of colour.
-
-    Returns:
-        The decoded image, and the file's size in bytes.
-
-    Example:
-        >>> from stereo_accel.data import degrade
-        >>> decoded, size = degrade.jpeg(torch.rand(3, 16, 16), 30)
-        >>> decoded.shape
-        torch.Size([3, 16, 16])
-    """
+    """A `[3, H, W]` image after Pillow's JPEG at a `quality` up to 100, and its size in bytes."""
     if not 1 <= quality <= 100:
         raise ValueError(f"quality must be from 1 to 100, got {quality}")
     file = io.BytesIO()
@@ -100,30 +58,15 @@ def jpeg_encoder() -> str:
 
 
 def _resize(image: Tensor, height: int, width: int) -> Tensor:
-    levels = to_bytes(image).float()
-    for length in (height, width):  # each pass resizes the rows, rounds and transposes
-        rows = levels.movedim(-2, 0)
-        with torch.autocast(image.device.type, enabled=False):
-            resized = _bicubic_matrix(len(rows), length).to(image.device) @ rows.flatten(1)
-        resized = resized.add_(0.5).floor_().clamp_(0, 255)
-        levels = resized.unflatten(1, rows.shape[1:]).movedim(0, -1)
-    return (levels / 255).to(image.dtype).contiguous()
-
-
-@functools.lru_cache(maxsize=32)
-def _bicubic_matrix(source: int, target: int) -> Tensor:
-    """The sparse `[target, source]` resampling matrix, with the image mirrored at its borders."""
-    stretch = max(source / target, 1.0)
-    centres = (torch.arange(target, dtype=torch.float64) + 0.5) * source / target - 0.5
-    taps = (centres - 2 * stretch).floor()[:, None] + torch.arange(math.ceil(4 * stretch) + 2)
-    t = (taps - centres[:, None]).abs() / stretch
-    weights = torch.where(t <= 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2)
-    weights = weights * (t < 2)
-    weights = weights / weights.sum(1, keepdim=True)
-    columns = taps.long() % (2 * source)
-    columns = torch.minimum(columns, 2 * source - 1 - columns)
-    rows = torch.arange(target)[:, None].expand_as(columns)
-    indices = torch.stack([rows.flatten(), columns.flatten()])
-    return torch.sparse_coo_tensor(
-        indices, weights.flatten().float(), (target, source), check_invariants=True
-    ).coalesce()
+    """PyTorch's antialiased bicubic filter is MATLAB's, except that MATLAB mirrors the borders."""
+    levels = to_bytes(image).float().reshape(1, -1, *image.shape[-2:])
+    for target in (height, width):  # each pass resizes the height, rounds and transposes
+        source = levels.shape[2]
+        before, after = (2 * length // min(source, target) for length in (source, target))
+        rows = torch.arange(-before, source + before, device=image.device) % (2 * source)
+        # With a spare column, since PyTorch gives wrong values for an image that is one pixel wide.
+        mirrored = F.pad(levels[:, :, torch.minimum(rows, 2 * source - 1 - rows)], (0, 1))
+        size = target + 2 * after, mirrored.shape[3]
+        resized = F.interpolate(mirrored, size, mode="bicubic", antialias=True)
+        levels = resized[..., after:-after, :-1].add_(0.5).floor_().clamp_(0, 255).mT
+    return (levels / 255).to(image.dtype).reshape(*image.shape[:-2], height, width).contiguous()

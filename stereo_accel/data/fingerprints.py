@@ -67,7 +67,4 @@ def _excerpt(path: Path) -> bytes:
 
 
 def _digest(parts: Iterable[bytes]) -> int:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return int.from_bytes(digest.digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:8], signed=True)

@@ -35,11 +35,6 @@ class GeneratedScenes(Sequence[Scene]):
         count: How many.
         size: Height and width.
         seed: Another seed gives other scenes.
-
-    Example:
-        >>> from stereo_accel.data import GeneratedScenes
-        >>> GeneratedScenes(5, (24, 48))[0].disparity.shape
-        torch.Size([24, 48])
     """
 
     def __init__(self, count: int = 400, size: tuple[int, int] = (288, 544), seed: int = 0) -> None:

@@ -38,8 +38,7 @@ def open_dataset(
         A sequence of `Scene`s, each read from disk when it is indexed. It works with `DataLoader`.
 
     Example:
-        >>> from stereo_accel.data import open_dataset
-        >>> len(open_dataset("generated", split="test"))
+        >>> len(sa.data.open_dataset("generated", split="test"))
         8
     """
     if split not in get_args(Split):

@@ -26,13 +26,6 @@ class Scene:
         disparity: In pixels, `[H, W]`, NaN where it is unknown.
         non_occluded: `[H, W]`, true where the right view sees the same point.
         foreground: `[H, W]`, true on KITTI 2015's moving objects.
-
-    Example:
-        >>> from stereo_accel.data import Scene
-        >>> scenes = [Scene(name, *torch.rand(2, 3, 4, 6)) for name in "ab"]
-        >>> batch = next(iter(torch.utils.data.DataLoader(scenes, batch_size=2)))
-        >>> batch.name, batch.to("cpu").left.shape
-        (['a', 'b'], torch.Size([2, 3, 4, 6]))
     """
 
     name: str
@@ -68,11 +61,6 @@ class RandomCrops(Sequence[Scene]):
     Args:
         scenes: Any sequence of `Scene`s.
         size: The windows' height and width. Their positions come from PyTorch's generator.
-
-    Example:
-        >>> from stereo_accel.data import RandomCrops, Scene
-        >>> RandomCrops([Scene("a", *torch.rand(2, 3, 40, 60))], (16, 32))[0].left.shape
-        torch.Size([3, 16, 32])
     """
 
     def __init__(self, scenes: Sequence[Scene], size: tuple[int, int]) -> None:

@@ -65,8 +65,7 @@ def with_truth(scenes: Sequence[Scene]) -> Sequence[Scene]:
         The remaining scenes. A warning names the others. If none remains, this raises an error.
 
     Example:
-        >>> from stereo_accel.data import Scene, with_truth
-        >>> len(with_truth([Scene("a", *torch.rand(2, 3, 4, 6), torch.ones(4, 6))]))
+        >>> len(sa.data.with_truth([sa.data.Scene("a", *torch.rand(2, 3, 4, 6), torch.ones(4, 6))]))
         1
     """
     kept: Sequence[Scene]

@@ -23,12 +23,8 @@ def analyse(scenes: Iterable[Scene], *, patch: int = 64) -> Report:
         scenes: The pairs.
         patch: The tiles' side, in pixels.
 
-    Returns:
-        The protocol, and CC and MI under `["results"][row]` and by scene.
-
     Example:
-        >>> from stereo_accel import data, evaluation
-        >>> list(evaluation.analyse(data.GeneratedScenes(1, (16, 32)), patch=8)["results"])
+        >>> list(sa.evaluation.analyse(sa.data.GeneratedScenes(1, (16, 32)), patch=8)["results"])
         ['intra-view', 'cross-view', 'cross-view, same place']
     """
     check_positive(patch=patch)

@@ -1,6 +1,7 @@
 """Scores disparity maps against the ground truth."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -43,9 +44,8 @@ def evaluate_disparity(
         The protocol, the model, and each score under `["results"][row]` and by scene.
 
     Example:
-        >>> from stereo_accel import data, evaluation
-        >>> scenes = data.GeneratedScenes(1, (32, 64))
-        >>> report = evaluation.evaluate_disparity(scenes, sa.load("sled-net", max_disparity=32))
+        >>> scenes = sa.data.GeneratedScenes(1, (32, 64))
+        >>> report = sa.evaluation.evaluate_disparity(scenes, sa.load("sled-net", max_disparity=32))
         >>> list(report["results"])
         ['model', 'model, non-occluded']
     """
@@ -74,9 +74,10 @@ def evaluate_disparity(
             regions = {"": truth}
             if scene.non_occluded is not None:
                 regions[", non-occluded"] = _masked(truth, scene.non_occluded)
-            for region, known in regions.items():
-                for name, disparity in maps.items():
-                    _score(tally, name + region, disparity, known, scene.foreground, pooled)
+            for (region, known), (name, disparity) in product(regions.items(), maps.items()):
+                for scores, part in _scores(disparity, known, scene.foreground):
+                    if pixels := int(part.isfinite().sum()):
+                        tally.add(name + region, scores, weight=pixels if pooled else 1)
             if isinstance(source, SavedResults):
                 tally.add("model", {"density": 100 * found.isfinite().double().mean()})
     protocol = (
@@ -97,24 +98,14 @@ def _masked(truth: Tensor, mask: Tensor) -> Tensor:
     return truth.masked_fill(~mask, torch.nan)
 
 
-def _score(
-    tally: Tally,
-    row: str,
-    disparity: Tensor,
-    truth: Tensor,
-    foreground: Tensor | None,
-    pooled: bool,
-) -> None:
-    def add(scores: dict[str, Tensor], known: Tensor) -> None:
-        if pixels := int(known.isfinite().sum()):
-            tally.add(row, scores, weight=pixels if pooled else 1)
-
-    scores = {"EPE": metrics.end_point_error(disparity, truth)}
-    scores |= {
-        f"bad {limit}": metrics.bad_pixels(disparity, truth, limit) for limit in (1, 2, 3, 5)
-    }
-    add(scores | {"D1": metrics.d1(disparity, truth)}, truth)
+def _scores(
+    disparity: Tensor, truth: Tensor, foreground: Tensor | None
+) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
+    """Groups of scores, each with the truth that it was measured against."""
+    bad = {f"bad {limit}": metrics.bad_pixels(disparity, truth, limit) for limit in (1, 2, 3, 5)}
+    epe, d1 = metrics.end_point_error(disparity, truth), metrics.d1(disparity, truth)
+    yield {"EPE": epe, **bad, "D1": d1}, truth
     if foreground is not None:
         for name, mask in ("D1 bg", ~foreground), ("D1 fg", foreground):
             part = _masked(truth, mask)
-            add({name: metrics.d1(disparity, part)}, part)
+            yield {name: metrics.d1(disparity, part)}, part

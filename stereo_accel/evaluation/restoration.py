@@ -33,26 +33,20 @@ class Perceptual:
     Args:
         lpips: What `sa.losses.load_lpips` returns.
         matcher: The disparity model whose maps SCORE compares.
-
-    Example:
-        >>> from stereo_accel import evaluation
-        >>> lpips = sa.losses.load_lpips()  # doctest: +SKIP
-        >>> evaluation.Perceptual(lpips, sa.inference.Matcher())  # doctest: +SKIP
     """
 
     lpips: nn.Module
     matcher: Matcher
 
     @torch.no_grad()
-    def scores(self, outputs: Sequence[Tensor], truth: Tensor) -> list[dict[str, Tensor]]:
-        """LPIPS and SCORE of each `[2, 3, H, W]` pair in `outputs`."""
-        true_map, results = self._match(truth), []
-        for output in outputs:
+    def add_scores(self, tally: Tally, outputs: dict[str, Tensor], truth: Tensor) -> None:
+        """Add LPIPS and SCORE to each row of `outputs`, whose pairs are `[2, 3, H, W]`."""
+        true_map = self._match(truth)
+        for row, output in outputs.items():
             views = torch.stack([output, truth], 1).to(self.matcher.device)
             distances = torch.cat([self.lpips(*view.split(1)) for view in views])
             score = metrics.score(distances, self._match(output), true_map)
-            results.append({"LPIPS": distances.mean(), "SCORE": score})
-        return results
+            tally.add(row, {"LPIPS": distances.mean(), "SCORE": score})
 
     @property
     def levels(self) -> range:
@@ -85,10 +79,9 @@ def evaluate_upscale(
         The protocol, the model, and each score under `["results"][row]` and by scene.
 
     Example:
-        >>> from stereo_accel import data, evaluation
-        >>> scene = data.Scene("noise", *torch.rand(2, 3, 16, 16))
+        >>> scene = sa.data.Scene("noise", *torch.rand(2, 3, 16, 16))
         >>> model = sa.models.NAFSSR(scale=2, width=8, blocks=1)
-        >>> list(evaluation.evaluate_upscale([scene], model)["results"])
+        >>> list(sa.evaluation.evaluate_upscale([scene], model)["results"])
         ['bicubic', 'model']
     """
     if protocol not in PROTOCOLS:
@@ -105,8 +98,8 @@ def evaluate_upscale(
             output, gain = _restore(source, scene, small, truth, protocol, second_view)
             tally.add("bicubic", _fidelity(bicubic, truth, protocol) | dict.fromkeys(gain, 0))
             tally.add("model", _fidelity(output, truth, protocol) | gain)
-            outputs = {"bicubic": bicubic, "model": output}
-            _add_perceptual(tally, perceptual, outputs, truth)
+            if perceptual:
+                perceptual.add_scores(tally, {"bicubic": bicubic, "model": output}, truth)
     return _report(tally, "upscale", source, f"x{scale} from MATLAB bicubic", protocol, perceptual)
 
 
@@ -133,9 +126,8 @@ def evaluate_enhance(
         A report like `evaluate_upscale`'s, with the qualities and the JPEG encoder.
 
     Example:
-        >>> from stereo_accel import data, evaluation
-        >>> scene = data.Scene("noise", *torch.rand(2, 3, 16, 16))
-        >>> report = evaluation.evaluate_enhance([scene], sa.models.MarsSQE("S"), qualities=[30])
+        >>> scene = sa.data.Scene("noise", *torch.rand(2, 3, 16, 16))
+        >>> report = sa.evaluation.evaluate_enhance([scene], sa.models.MarsSQE("S"), qualities=[30])
         >>> list(report["results"])
         ['JPEG q30', 'model q30']
     """
@@ -145,7 +137,8 @@ def evaluate_enhance(
         raise ValueError("saved results of enhancement need the one quality that they came from")
     for scene in scenes:
         with tally.scoring(scene):
-            truth, outputs = _rounded((scene.left, scene.right)), {}
+            truth = _rounded((scene.left, scene.right))
+            outputs: dict[str, Tensor] = {}
             for quality in qualities:
                 views, sizes = zip(*(degrade.jpeg(v, quality, chroma) for v in truth), strict=True)
                 rate, compressed = 8 * sum(sizes) / truth[:, 0].numel(), torch.stack(views)
@@ -154,7 +147,8 @@ def evaluate_enhance(
                 tally.add(f"JPEG q{quality}", {"bpp": rate} | jpeg | dict.fromkeys(gain, 0))
                 tally.add(f"model q{quality}", {"bpp": rate} | model | gain)
                 outputs |= {f"JPEG q{quality}": compressed, f"model q{quality}": output}
-            _add_perceptual(tally, perceptual, outputs, truth)
+            if perceptual:
+                perceptual.add_scores(tally, outputs, truth)
     encoder = degrade.jpeg_encoder()
     report = _report(tally, "enhance", source, f"{chroma} JPEG from {encoder}", "both", perceptual)
     return report | {"qualities": qualities, "encoder": encoder}
@@ -197,14 +191,6 @@ def _fidelity(output: Tensor, truth: Tensor, protocol: Protocol) -> dict[str, An
             left, right = map(metric, output, truth)
             scores |= {name: (left + right) / 2, f"{name} left": left, f"{name} right": right}
     return scores
-
-
-def _add_perceptual(
-    tally: Tally, perceptual: Perceptual | None, outputs: dict[str, Tensor], truth: Tensor
-) -> None:
-    if perceptual:
-        for row, scores in zip(outputs, perceptual.scores([*outputs.values()], truth), strict=True):
-            tally.add(row, scores)
 
 
 def _report(

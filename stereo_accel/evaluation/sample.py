@@ -8,12 +8,8 @@ from stereo_accel.data import Scene
 def motorcycle() -> Scene:
     """Middlebury 2014's Motorcycle (Scharstein et al.), which scikit-image ships at 741x500.
 
-    Returns:
-        The pair, with its true disparity.
-
     Example:
-        >>> from stereo_accel import evaluation
-        >>> evaluation.motorcycle().left.shape
+        >>> sa.evaluation.motorcycle().left.shape
         torch.Size([3, 500, 741])
     """
     from skimage.data import stereo_motorcycle

@@ -37,11 +37,10 @@ class SavedResults:
             negated. By default it is 256 for a 16-bit PNG and 1 for floats.
 
     Example:
-        >>> from stereo_accel import data, evaluation
         >>> sa.io.write_disparity("maps/wall.pfm", torch.full((8, 8), 3.0))
-        >>> wall = data.Scene("wall", *torch.rand(2, 3, 8, 8), torch.full((8, 8), 2.0))
-        >>> saved = evaluation.SavedResults("maps")
-        >>> evaluation.evaluate_disparity([wall], saved)["results"]["model"]["EPE"]
+        >>> wall = sa.data.Scene("wall", *torch.rand(2, 3, 8, 8), torch.full((8, 8), 2.0))
+        >>> saved = sa.evaluation.SavedResults("maps")
+        >>> sa.evaluation.evaluate_disparity([wall], saved)["results"]["model"]["EPE"]
         1.0
     """
 

@@ -1,9 +1,9 @@
 """Collects each scene's scores into a report."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any, SupportsFloat
 
 from stereo_accel.data import Scene
@@ -36,12 +36,7 @@ class Tally:
         if not self._samples:
             raise ValueError(f"there is nothing to score in the {len(self._scenes)} scenes given")
         means = {
-            row: {metric: _mean(samples) for metric, samples in metrics.items()}
+            row: {metric: fmean(*zip(*samples, strict=True)) for metric, samples in metrics.items()}
             for row, metrics in self._samples.items()
         }
         return description | {"results": means, "scenes": self._scenes}
-
-
-def _mean(samples: list[tuple[float, int]]) -> float:
-    total = math.fsum(value * weight for value, weight in samples)
-    return total / sum(weight for _, weight in samples)

@@ -1,9 +1,4 @@
-"""One call from a stereo pair to its upscaled views, its enhanced views, its disparity or depth.
-
-Views are paths, Pillow images, NumPy arrays (`[H, W]` or `[H, W, C]`, RGB) or tensors (`[C, H, W]`
-or `[B, C, H, W]`), holding uint8, uint16, or floats in [0, 1]. Arrays give arrays, and all else
-gives float32 tensors. With no `right`, `left` holds both views: an MPO file, or side by side.
-"""
+"""One call from a stereo pair to its upscaled or enhanced views, its disparity or its depth."""
 
 from typing import Any
 
@@ -59,7 +54,8 @@ def upscale(
 
     Args:
         left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
-        right: The same, or None if `left` holds both views.
+            It holds uint8, uint16, or floats in [0, 1].
+        right: The same, or None if `left` holds both views: an MPO file, or side by side.
         weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
             [0, 1] into two that are a whole number of times as large. By default, bundled.
         scale: 4 or 2 with the bundled weights, and otherwise that of `weights`.
@@ -96,19 +92,13 @@ def enhance(
     """Reduce JPEG artefacts in both views. A view that has none comes back as it is.
 
     Args:
-        left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
-        right: The same, or None if `left` holds both views.
+        left, right: As for `sa.upscale`.
         weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
             [0, 1] into two of that size. By default, bundled.
         ensemble: Whether to average over four flips.
-        device: By default the GPU if there is one, or where a given model already is.
-        precision: "auto" is bf16 on a GPU that has it, and fp32 elsewhere.
-        bits: The views' bit depth, if it is not to be read from their files or values.
+        device, precision, bits: As for `sa.upscale`.
         guard: Whether to keep only the part of the model's change that repairs JPEG compression.
             By default yes for MarsSQE, and no for another module.
-
-    Returns:
-        Both views, each in the size and form that it came in.
 
     Example:
         >>> left, right = sa.enhance(*torch.rand(2, 3, 8, 12))
@@ -139,8 +129,7 @@ def disparity(
     """Find a pair's disparity: left pixel `x` with disparity `d` matches right pixel `x - d`.
 
     Args:
-        left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
-        right: The same, or None if `left` holds both views.
+        left, right: As for `sa.upscale`.
         weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
             [0, 1] into the left one's `[B, H, W]` disparity. By default, bundled.
         min_disparity: The smallest disparity to search. By default it falls to cover the pair.
@@ -149,9 +138,7 @@ def disparity(
         align: Whether to line up the views' rows, and refuse views that do not match.
         return_mask: Whether to return where the map can be trusted too.
         return_confidence: Whether to return each pixel's confidence too, from 0 to 1.
-        device: By default the GPU if there is one, or where a given model already is.
-        precision: "auto" is bf16 on a GPU that has it, and fp32 elsewhere.
-        bits: The views' bit depth, if it is not to be read from their files or values.
+        device, precision, bits: As for `sa.upscale`.
 
     Returns:
         The `[H, W]` or `[B, H, W]` float32 map in pixels, with a value everywhere. If more is
@@ -194,8 +181,7 @@ def depth(
     """Find how far ahead of the left camera each pixel is: `focal * baseline / (d + offset)`.
 
     Args:
-        left: A path, Pillow image, `[H, W, C]` array, or `[C, H, W]` or `[B, C, H, W]` tensor.
-        right: The same, or None if `left` holds both views.
+        left, right: As for `sa.upscale`.
         focal: The focal length, in pixels.
         baseline: The distance between the cameras, in the unit that the depth is to have.
         offset: The right principal point's column minus the left one's, by default 0.

@@ -40,10 +40,6 @@ class Calibration:
         size: The width and height of the views that these numbers are for, if that is known.
         focal_y: The focal length down the columns, if it differs.
         unit: The name of the baseline's unit, such as "m", if that is known.
-
-    Example:
-        >>> sa.io.Calibration(focal=700, baseline=0.5, size=(1200, 400)).resized(600, 200).focal
-        350.0
     """
 
     focal: float

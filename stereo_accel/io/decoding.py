@@ -49,14 +49,6 @@ def frames(path: PathLike) -> Iterator[list[Frame]]:
         yield [frame._replace(load=_naming_errors(path)(frame.load)) for frame in found]
 
 
-def only_frame(path: PathLike, found: list[Frame]) -> Frame:
-    """The one picture that a file stands for. An MPO's first frame is its main one."""
-    with Path(path).open("rb") as file:
-        if len(found) > 1 and file.read(4) in tiff.SIGNATURES:
-            raise ValueError(f"{path} is a stack of {len(found)} pictures, where one is needed")
-    return found[0]
-
-
 @contextmanager
 def _naming_errors(path: PathLike) -> Iterator[None]:
     try:
@@ -80,7 +72,8 @@ def _pillow_frames(file: BinaryIO, start: bytes) -> list[Frame]:
     if image.format in _NOT_FOR_PILLOW:
         raise UnsupportedError(f"a {image.format} file, which is not supported: save it as TIFF")
     chunks = png.header_chunks(file) if image.format == "PNG" else {}
-    deep = _has_deep_samples(image, file, chunks)
+    # Pillow would reduce samples of over 8 bits to 8.
+    deep = (chunks[b"IHDR"][8] if chunks else _coded_bits(image, file) or 8) > 8
     dtype = np.dtype(np.uint16) if deep else _pillow_dtype(image)
 
     def load(index: int, orientation: int | None = None) -> Picture:
@@ -119,13 +112,6 @@ def _why_unidentified(file: BinaryIO, start: bytes) -> ValueError:
     if not foreign_riff and any(start[: len(s)] == s[: len(start)] for s in _SIGNATURES):
         return ValueError("its header is incomplete" if start else "it is empty")
     return UnsupportedError("not in a supported format: save it as PNG, TIFF or JPEG")
-
-
-def _has_deep_samples(image: Any, file: BinaryIO, chunks: dict[bytes, bytes]) -> bool:
-    """Whether the file has over 8 bits a sample, in a format that Pillow would reduce to 8."""
-    if image.format == "PNG":
-        return chunks[b"IHDR"][8] == 16
-    return (_coded_bits(image, file) or 8) > 8
 
 
 def _coded_bits(image: Any, file: BinaryIO) -> int | None:

@@ -23,16 +23,13 @@ Pairs = list[tuple[Path, Path]]
 
 
 def list_images(folder: PathLike) -> list[Path]:
-    """Find the pictures directly in a folder, by their suffix or else by their content.
+    """The sorted paths of the pictures directly in a folder, by their suffix or else content.
 
     A warning names whatever is skipped and could be or hold an image: files in other
     formats, hidden pictures and subfolders.
 
     Args:
         folder: Where to look.
-
-    Returns:
-        The files, sorted.
 
     Example:
         >>> sa.io.write_image("shots/a.png", torch.rand(3, 4, 6))
@@ -68,7 +65,7 @@ def _is_picture(path: Path) -> bool:
 
 
 def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
-    """Match each left image with the right image of the same name.
+    """The sorted paths of each left image and the right image of the same name.
 
     Suffixes may differ, and so may a mark of the side: a word, as in `7_left.png`, or one letter,
     as in `NLB_0042.jpg` and `NRB_0042.jpg`. Files are never matched by position, where one that is
@@ -77,9 +74,6 @@ def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
     Args:
         left_dir: The folder of left views.
         right_dir: The folder of right views.
-
-    Returns:
-        The left and right file of each pair, sorted.
 
     Example:
         >>> sa.io.write_image("eye0/NLB_7.png", torch.rand(3, 4, 6))

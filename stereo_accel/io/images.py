@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from stereo_accel.io import png, tiff
-from stereo_accel.io.decoding import frames, only_frame
+from stereo_accel.io.decoding import frames
 from stereo_accel.io.files import PathLike, atomic_write
 from stereo_accel.io.pictures import Colours, Picture, SampleFormat, choose_white, formats_of
 
@@ -23,15 +23,12 @@ _WRITERS = {".png": png.write, ".tif": tiff.write, ".tiff": tiff.write}
 
 
 def read_image(path: PathLike, bits: int | None = None) -> Tensor:
-    """Read an image file, turned upright and without its alpha.
+    """Read an image as `[3, H, W]` RGB float32 in [0, 1], upright and without its alpha.
 
     Args:
         path: The file. Its content, not its name, gives its format.
         bits: The data's bit depth, such as 12 for values up to 4095. By default the depth that the
             file declares, or else the smallest of 8, 10, 12, 14 and 16 that holds its values.
-
-    Returns:
-        RGB float32 in [0, 1], `[3, H, W]`.
 
     Example:
         >>> sa.io.write_image("ten-bit.png", np.array([[0, 1023]], dtype=np.uint16))
@@ -44,16 +41,13 @@ def read_image(path: PathLike, bits: int | None = None) -> Tensor:
 def read_pair(
     left: PathLike, right: PathLike | None = None, bits: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Read two views of equal size, on one scale of brightness.
+    """Read two views of equal size as `read_image` does, on one scale of brightness.
 
     Args:
         left: The left view's file, or one that holds both: an MPO, a TIFF of two pages or a
             side-by-side image.
         right: The right view's file, unless `left` holds both.
         bits: As for `read_image`. A depth that is inferred is inferred from both views.
-
-    Returns:
-        The left and right views, each RGB float32 in [0, 1], `[3, H, W]`.
 
     Example:
         >>> sa.io.write_image("side-by-side.png", torch.rand(3, 4, 12))
@@ -82,8 +76,12 @@ def _to_floats(pictures: Sequence[Picture], names: Sequence[str], bits: int | No
 
 
 def read_picture(path: PathLike, check: SizeCheck | None = None) -> Picture:
-    with frames(path) as found:
-        frame = only_frame(path, found)
+    """The one picture that a file stands for. An MPO's first frame is its main one."""
+    with frames(path) as (frame, *others), Path(path).open("rb") as file:
+        if others and file.read(4) in tiff.SIGNATURES:
+            raise ValueError(
+                f"{path} is a stack of {1 + len(others)} pictures, where one is needed"
+            )
         if check:
             check(str(path), frame.height, frame.width)
         return frame.load()
@@ -118,12 +116,6 @@ def middle_of(name: str, width: int) -> int:
 
 def names_of_both(name: str) -> tuple[str, str]:
     return f"{name} (left view)", f"{name} (right view)"
-
-
-def lossless_suffix(path: PathLike) -> str:
-    """The suffix of a format that can hold samples like those of `path`, going by its header."""
-    with frames(path) as found:
-        return ".png" if found[0].dtype in (np.uint8, np.uint16) else ".tif"
 
 
 def peak_sample(paths: Iterable[PathLike]) -> int:

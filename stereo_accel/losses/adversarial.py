@@ -63,9 +63,6 @@ class AdversarialLoss(nn.Module):
         output: In a call or in `generator_loss`, restored `[B, 2, 3, H, W]` pairs in [0, 1].
         target: The true pairs.
 
-    Returns:
-        A scalar.
-
     Example:
         >>> output, target = torch.rand(2, 1, 2, 3, 8, 8)
         >>> sa.losses.AdversarialLoss().generator_loss(output, target).shape

@@ -20,9 +20,6 @@ def smooth_l1(
         max_disparity: Truth from here up is left out.
         min_disparity: Truth below this is left out.
 
-    Returns:
-        A scalar.
-
     Example:
         >>> sa.losses.smooth_l1(torch.tensor([[[1.0, 1.0]]]), torch.tensor([[[4.0, torch.nan]]]))
         tensor(2.5000)
@@ -64,9 +61,6 @@ def peak_loss(scores: Tensor, level: Tensor, reach: int = 6) -> Tensor:
         level: `[B, H, W]`, the truth as a fractional index into D. It is ignored if out of range.
         reach: How many levels on each side of the peak count as near.
 
-    Returns:
-        A scalar.
-
     Example:
         >>> scores = torch.tensor([0.0, 50.0, 0.0]).view(1, 3, 1, 1)
         >>> float(sa.losses.peak_loss(scores, torch.ones(1, 1, 1))) < 1e-6
@@ -94,13 +88,8 @@ def parallax(
 
     Args:
         estimate: Maps two views to `[B, H, W]` disparities.
-        left: The restored left views, `[B, 3, H, W]`.
-        right: The restored right views.
-        true_left: The true left views.
-        true_right: The true right views.
-
-    Returns:
-        A scalar, whose gradient reaches only the restored views.
+        left, right: The restored views, `[B, 3, H, W]`. The gradient reaches only these.
+        true_left, true_right: The true views.
 
     Example:
         >>> pair = torch.rand(2, 1, 3, 4, 4)

@@ -19,9 +19,6 @@ def log_mse(output: Tensor, target: Tensor) -> Tensor:
         output: `[B, ...]` images in [0, 1].
         target: The same shape.
 
-    Returns:
-        A scalar, which is 0 for a perfect output.
-
     Example:
         >>> sa.losses.log_mse(torch.ones(2, 3, 4, 4), torch.ones(2, 3, 4, 4))
         tensor(0.)
@@ -30,15 +27,12 @@ def log_mse(output: Tensor, target: Tensor) -> Tensor:
 
 
 def attention_cross_entropy(query: Tensor, key: Tensor, disparity: Tensor) -> Tensor:
-    """The cross-entropy between attention along rows and each pixel's true match.
+    """The mean cross-entropy between attention along rows and each pixel's true match.
 
     Args:
         query: The left view's `[B, C, H, W]` queries. Scores are scaled by `C ** -0.5`.
         key: The right view's keys, of the same shape.
         disparity: `[B, H, W]`, NaN where it is unknown. Matches outside the view are left out.
-
-    Returns:
-        The mean cross-entropy, as a scalar.
 
     Example:
         >>> features = 9 * torch.eye(4).view(1, 4, 1, 4)

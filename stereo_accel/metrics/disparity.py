@@ -19,14 +19,11 @@ def _errors(disparity: Values, truth: Values) -> tuple[Tensor, Tensor]:
 
 
 def end_point_error(disparity: Values, truth: Values) -> Tensor:
-    """The mean absolute error, in pixels.
+    """The mean absolute error in pixels, as a float64 scalar.
 
     Args:
         disparity: A tensor or array in pixels, such as `[H, W]`. NaN counts as wrong.
         truth: The same shape, NaN or infinite where it is unknown.
-
-    Returns:
-        A float64 scalar.
 
     Example:
         >>> float(sa.metrics.end_point_error(np.array([1.0, 9.0]), np.array([3.0, np.nan])))
@@ -39,12 +36,8 @@ def bad_pixels(disparity: Values, truth: Values, threshold: float) -> Tensor:
     """The percentage of pixels that are more than `threshold` pixels off.
 
     Args:
-        disparity: A tensor or array in pixels, such as `[H, W]`. NaN counts as wrong.
-        truth: The same shape, NaN or infinite where it is unknown.
+        disparity, truth: As for `end_point_error`.
         threshold: In pixels.
-
-    Returns:
-        A float64 scalar.
 
     Example:
         >>> float(sa.metrics.bad_pixels(np.array([1.0, 9.0]), np.array([1.5, 5.0]), 1))
@@ -57,11 +50,7 @@ def d1(disparity: Values, truth: Values) -> Tensor:
     """KITTI's outliers: the percentage of pixels that are off by over 3 pixels and over 5%.
 
     Args:
-        disparity: A tensor or array in pixels, such as `[H, W]`. NaN counts as wrong.
-        truth: The same shape, NaN or infinite where it is unknown.
-
-    Returns:
-        A float64 scalar.
+        disparity, truth: As for `end_point_error`.
 
     Example:
         >>> float(sa.metrics.d1(np.array([14.0, 104.0]), np.array([10.0, 100.0])))

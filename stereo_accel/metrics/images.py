@@ -21,15 +21,12 @@ def _checked(output: Values, truth: Values) -> tuple[Tensor, Tensor]:
 
 
 def psnr(output: Values, truth: Values) -> Tensor:
-    """Peak signal-to-noise ratio in dB, over all channels together.
+    """Each image's peak signal-to-noise ratio in dB, over all its channels, in float64.
 
     Args:
         output: A `[..., C, H, W]` tensor of floats in [0, 1], or an `[H, W]` or `[..., H, W, C]`
             array of such floats, uint8 or uint16.
         truth: An image of the same size.
-
-    Returns:
-        `[...]` in float64: one value for each image.
 
     Example:
         >>> round(float(sa.metrics.psnr(np.full((4, 4, 3), 0.1), np.zeros((4, 4, 3)))))
@@ -40,15 +37,10 @@ def psnr(output: Values, truth: Values) -> Tensor:
 
 
 def ssim(output: Values, truth: Values) -> Tensor:
-    """Structural similarity with a uniform 7x7 window, as scikit-image computes it by default.
+    """Each image's structural similarity, with a uniform 7x7 window as in scikit-image.
 
     Args:
-        output: A `[..., C, H, W]` tensor of floats in [0, 1], or an `[H, W]` or `[..., H, W, C]`
-            array of such floats, uint8 or uint16.
-        truth: An image of the same size.
-
-    Returns:
-        `[...]` in float64: one value for each image.
+        output, truth: As for `psnr`.
 
     Example:
         >>> image = torch.rand(3, 8, 8)
@@ -75,15 +67,12 @@ def ssim(output: Values, truth: Values) -> Tensor:
 
 
 def score(lpips: Values, output_disparity: Values, true_disparity: Values) -> Tensor:
-    """The SCORE of NTIRE 2023's stereo super-resolution challenge, for one pair.
+    """One pair's SCORE in NTIRE 2023's stereo super-resolution challenge: 1 at best.
 
     Args:
         lpips: `[2]`, both views' LPIPS.
         output_disparity: `[H, W]`, a disparity model's map of the restored pair.
         true_disparity: The same model's map of the true pair.
-
-    Returns:
-        A scalar, which is 1 at best.
 
     Example:
         >>> float(sa.metrics.score(np.array([0.25, 0.25]), np.ones((4, 4)), np.ones((4, 4))))

@@ -7,14 +7,11 @@ from stereo_accel.metrics.arrays import Values, as_levels, as_tensors
 
 
 def correlation(first: Values, second: Values) -> Tensor:
-    """Pearson's coefficient over each patch's values; NaN where a patch is constant.
+    """Pearson's coefficient for each pair of patches; NaN where a patch is constant.
 
     Args:
         first: `[N, ...]` patches, as a tensor or an array.
         second: As many patches, of the same size.
-
-    Returns:
-        `[N]` in float64.
 
     Example:
         >>> round(float(sa.metrics.correlation(np.array([[0.0, 1.0]]), np.array([[1.0, 0.0]]))))
@@ -26,15 +23,12 @@ def correlation(first: Values, second: Values) -> Tensor:
 
 
 def mutual_information(first: Values, second: Values, bins: int = 32) -> Tensor:
-    """Mutual information in bits, from a joint histogram of values in [0, 1].
+    """Each pair of patches' mutual information in bits, from a histogram of values in [0, 1].
 
     Args:
         first: `[N, ...]` patches, as a tensor or an array.
         second: As many patches, of the same size.
         bins: Along each side of the histogram.
-
-    Returns:
-        `[N]` in float64.
 
     Example:
         >>> patch = torch.tensor([[0.0, 1.0]])

@@ -93,14 +93,16 @@ def split_parts(tensors: State) -> dict[str, State]:
 
 
 def to_json(value: Any) -> str:
-    """`json.dumps`, which also accepts NumPy scalars."""
+    return json.dumps(without_numpy(value))
 
-    def convert(item: Any) -> Any:
-        if isinstance(item, np.generic):
-            return item.item()
-        raise TypeError(f"{item!r} cannot be stored as JSON")
 
-    return json.dumps(value, default=convert)
+def without_numpy(value: Any) -> Any:
+    """Convert NumPy values to Python ones, which JSON can store."""
+    if isinstance(value, dict):
+        return {name: without_numpy(each) for name, each in value.items()}
+    if isinstance(value, tuple | list | np.ndarray):
+        return tuple(map(without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def stored_tensors(owner: Any, dtype: torch.dtype | None = None) -> State:

@@ -55,20 +55,7 @@ def load(path_or_name: PathLike, *, into: nn.Module | None = None, **settings: A
 
 
 def read_provenance(path_or_name: PathLike) -> dict[str, Any]:
-    """How a weights file was made, as `train` or the caller of `sa.save` recorded it.
-
-    Args:
-        path_or_name: Anything that `sa.load` opens.
-
-    Returns:
-        The record, which is empty if the file has none.
-
-    Example:
-        >>> model = sa.models.NAFSSR(width=8, blocks=1)
-        >>> sa.save(model, "tiny.safetensors", provenance={"seed": 7})
-        >>> sa.serialisation.read_provenance("tiny.safetensors")
-        {'seed': 7}
-    """
+    """How a weights file was made, as `train` or a caller of `sa.save` recorded it, or else {}."""
     path = locate(path_or_name)
     _, metadata = read_file(path)
     try:

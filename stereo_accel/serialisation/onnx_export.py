@@ -3,6 +3,7 @@
 import copy
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,7 +108,7 @@ def _views(batch: int, height: int, width: int) -> tuple[Tensor, Tensor]:
 def _write(model: nn.Module, path: Path, names: list[str], size: tuple[int, int] | None) -> None:
     axes = {0: "batch", 2: "height", 3: "width"}
     try:
-        program = torch.onnx.export(
+        program: Any = torch.onnx.export(
             model,
             _views(1, *size) if size else _views(*_TRACED_SHAPE),
             input_names=["left", "right"],
@@ -118,7 +119,6 @@ def _write(model: nn.Module, path: Path, names: list[str], size: tuple[int, int]
         )
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_export(error.__cause__ or error, size) from error
-    assert program is not None
     left, right = program.model.graph.inputs
     right.shape = left.shape  # so that both have the axes' names
     if not size and any(left.shape.is_static(axis) for axis in axes):

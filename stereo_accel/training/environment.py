@@ -3,7 +3,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -21,11 +21,6 @@ class Environment:
     """Where and how a run computes. These may change when it is resumed.
 
     The fields are the options of `stereo-accel train` that have the same names.
-
-    Example:
-        >>> from stereo_accel.training import Environment
-        >>> Environment(device="cpu", save_every=100).save_every
-        100
     """
 
     device: str | None = option(None, "'cpu' or 'cuda'; by default a GPU if there is one.")
@@ -75,28 +70,24 @@ def enter(environment: Environment) -> Iterator[Process]:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     precision = choose_precision(environment.precision or "auto", device)
     joins = dist.is_torchelastic_launched() and not dist.is_initialized()
-    before = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
-    deterministic = environment.deterministic or before[0]
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = not deterministic
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if joins:
         if device.type == "cuda" and environment.graph is not False:
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch asks, to record NCCL
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        with true_float32(precision == "fp32"):
-            if dist.is_available() and dist.is_initialized():
-                yield Process(device, precision, dist.get_rank(), dist.get_world_size())
-            else:
-                yield Process(device, precision)
-    finally:
-        if deterministic and not before[0]:
-            torch.use_deterministic_algorithms(False)
-        torch.backends.cudnn.benchmark = before[1]
+    with ExitStack() as undo, true_float32(precision == "fp32"):
+        if environment.deterministic and not torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        if deterministic := torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not deterministic
+        if dist.is_available() and dist.is_initialized():
+            yield Process(device, precision, dist.get_rank(), dist.get_world_size())
+        else:
+            yield Process(device, precision)
     # Not after an error: that could wait for ever on the others, which torchrun is about to end.
     if joins:
         dist.destroy_process_group()

@@ -92,9 +92,9 @@ def train(
         if not (resume or overwrite):
             files.check_free(folder)
         hashes = [fingerprints(scenes) for scenes in datasets]
-        start = find_start(folder, stages, datasets, hashes, overwrite=overwrite)
-        state = start.replacing, start.data_repaired
-        run = Run(folder, datasets, hashes, validation, environment, process, stop, loss, *state)
+        run = Run(folder, datasets, hashes, validation, environment, process, stop, loss)
+        start = find_start(run, stages, overwrite=overwrite)
+        run.replacing, run.data_repaired = start.replacing, start.data_repaired
         try:
             _train_stages(run, start, None if model is None else unwrap(model), init, notes)
         except UnreadableSceneError as error:
@@ -122,7 +122,7 @@ def _train_stages(
     folders = files.stage_folders(run.folder, len(recipes))
     model = load(checkpoint.path, into=own) if checkpoint else _first_model(recipes[0], init, own)
     earlier = checkpoint.run.get("provenance", {}) if checkpoint else None
-    record = describe_run(run.datasets, run.fingerprints, init, earlier) | notes
+    record = describe_run(run, init, earlier) | notes
     stages = {
         i: Stage(run, recipes[i], folders[i], model) for i in range(start.stage, len(recipes))
     }

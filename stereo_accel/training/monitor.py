@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from stereo_accel.data.crops import Sample
+from stereo_accel.inference.running import eval_mode
 from stereo_accel.training.step import TrainingStep
-from stereo_accel.training.tasks.base import eval_mode, views
+from stereo_accel.training.tasks.base import views
 
 
 class Monitor:
     """Losses stay on the device until `flush`, so that the steps in between need no host sync."""
 
     def __init__(self, folder: Path, name: str, start: int, length: int, *, is_main: bool) -> None:
-        from tqdm import tqdm
-
         self.writer = _open_writer(folder, start) if is_main else None
         self.bar = tqdm(desc=name, total=length, initial=start, unit="step", disable=not is_main)
         self.pending: list[dict[str, Tensor]] = []

@@ -9,20 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import stereo_accel
-from stereo_accel.data import Scene
 from stereo_accel.serialisation import read_provenance
 from stereo_accel.training.recipe import Recipe
+from stereo_accel.training.stage import Run
 
 
-def describe_run(
-    datasets: Sequence[Sequence[Scene]],
-    fingerprints: Sequence[Tensor],
-    init: Path | str | None,
-    earlier: dict[str, Any] | None,
-) -> dict[str, Any]:
+def describe_run(run: Run, init: Path | str | None, earlier: dict | None) -> dict[str, Any]:
     """The part of the record that all stages share. A resumed run has an `earlier` one."""
     record: dict[str, Any] = {
         "data": [
@@ -31,7 +25,7 @@ def describe_run(
                 "scenes": len(scenes),
                 "digest": hashlib.sha256(hashes.numpy().tobytes()).hexdigest()[:16],
             }
-            for scenes, hashes in zip(datasets, fingerprints, strict=True)
+            for scenes, hashes in zip(run.datasets, run.fingerprints, strict=True)
         ],
         "commit": _commit(),
         "versions": {"stereo_accel": stereo_accel.__version__, "torch": str(torch.__version__)},

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-import numpy as np
+from stereo_accel.serialisation.file_format import without_numpy
 
 # Fine-tuning needs a low rate, and a lower one for the noisy gradients of a small batch. It needs a
 # warm-up because Adam's first steps are as large as the rate, whatever the gradient.
@@ -28,12 +28,6 @@ class Recipe:
 
     The fields are the options of `stereo-accel train`. Unless they are given, `learning_rate`,
     `warmup` and `freeze_norm` depend on whether the run starts from trained weights (`resolved`).
-
-    Example:
-        >>> from stereo_accel import training
-        >>> recipe = training.Recipe("SLEDNet", losses={"smooth_l1": 1}, steps=100)
-        >>> recipe.resolved(fine_tuning=True).learning_rate
-        0.0001
     """
 
     architecture: Literal["NAFSSR", "SLEDNet", "PSMNet", "MarsSQE"]
@@ -81,7 +75,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            object.__setattr__(self, each.name, _without_numpy(getattr(self, each.name)))
+            object.__setattr__(self, each.name, without_numpy(getattr(self, each.name)))
         for name, hint in get_type_hints(Recipe).items():
             if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
                 raise ValueError(
@@ -109,15 +103,7 @@ class Recipe:
             raise ValueError(f"{name} must be {condition}, got {value}")
 
     def resolved(self, fine_tuning: bool) -> "Recipe":
-        """This recipe, with a value for each default that depends on where training starts.
-
-        Args:
-            fine_tuning: Whether it starts from trained weights. They get a low rate, lower still
-                for a small batch, a warm-up, and frozen batch-norm statistics.
-
-        Returns:
-            A recipe whose `learning_rate`, `warmup` and `freeze_norm` are not None.
-        """
+        """This recipe, with a `learning_rate`, `warmup` and `freeze_norm` for where it starts."""
         defaults: dict[str, Any] = {
             "learning_rate": self.new_model_rate,
             "warmup": _FINE_TUNING_WARMUP if fine_tuning and self.schedule != "one-cycle" else 0,
@@ -128,30 +114,26 @@ class Recipe:
             defaults["learning_rate"] = factor * min(self.new_model_rate, _FINE_TUNING_RATE)
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
-    @property
-    def peak_rate(self) -> float:
-        """`learning_rate`, or else a new model's."""
-        return self.learning_rate or self.new_model_rate
-
     def length(self, scenes: int) -> int:
         """The number of steps, on a dataset of this many scenes."""
         return self.steps or math.ceil((self.epochs or 0) * scenes / self.batch)
 
     def learning_rate_at(self, step: int, scenes: int) -> float:
         """The rate at `step`, on a dataset of this many scenes."""
+        peak = self.learning_rate or self.new_model_rate
         progress = step / self.length(scenes)
         if self.schedule == "step":
             epoch = step * self.batch // scenes
-            rate = self.peak_rate * self.decay ** (epoch // self.decay_epochs)
+            rate = peak * self.decay ** (epoch // self.decay_epochs)
         elif self.schedule == "one-cycle":
-            rate = self.peak_rate * _one_cycle(step, self.length(scenes), self.pct_start)
+            rate = peak * _one_cycle(step, self.length(scenes), self.pct_start)
         else:
             left = {
                 "constant": 1.0,
                 "cosine": (1 + math.cos(math.pi * progress)) / 2,
                 "linear": 1 - progress,
             }[self.schedule]
-            rate = left * self.peak_rate + (1 - left) * self.final_learning_rate
+            rate = left * peak + (1 - left) * self.final_learning_rate
         return rate * min((step + 1) / ((self.warmup or 0) + 1), 1)
 
 
@@ -160,12 +142,3 @@ def _one_cycle(step: int, length: int, pct_start: float) -> float:
     peak = pct_start * length - 1
     lowest, end = (1 / 25, 0) if step < peak else (1 / 25e4, length - 1)
     return lowest + (1 - lowest) * (1 + math.cos(math.pi * (step - peak) / (end - peak))) / 2
-
-
-def _without_numpy(value: Any) -> Any:
-    """Convert NumPy values to Python ones, which a checkpoint can store."""
-    if isinstance(value, dict):
-        return {name: _without_numpy(each) for name, each in value.items()}
-    if isinstance(value, tuple | list | np.ndarray):
-        return tuple(map(_without_numpy, value))
-    return value.item() if isinstance(value, np.generic) else value

@@ -3,17 +3,14 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-
-from torch import Tensor
 
 from stereo_accel.data.decoded import UnreadableSceneError, read_scene
 from stereo_accel.training import folder as files
 from stereo_accel.training.checkpoint import Checkpoint, read_checkpoint
-from stereo_accel.training.loader import Datasets
 from stereo_accel.training.recipe import Recipe
+from stereo_accel.training.stage import Run
 
 _LENGTH = ("steps", "epochs")
 _CHANGED_SCENES_READ = 32
@@ -32,16 +29,9 @@ class Start:
     """Whether the data has changed, after the run met an unreadable file."""
 
 
-def find_start(
-    folder: Path,
-    stages: list[Recipe],
-    datasets: Datasets,
-    fingerprints: Sequence[Tensor],
-    *,
-    overwrite: bool,
-) -> Start:
+def find_start(run: Run, stages: list[Recipe], *, overwrite: bool) -> Start:
     """A run in the folder is resumed, unless it is to be overwritten."""
-    replacement = folder / files.REPLACEMENT
+    folder, replacement = run.folder, run.folder / files.REPLACEMENT
     places = [place for place in (replacement, folder) if files.holds_a_run(place)]
     if overwrite or not places:
         return Start(stages, replacing=folder in places)
@@ -49,7 +39,7 @@ def find_start(
     for place in places:
         try:
             paths = files.checkpoints(place, len(stages) if place == folder else 1)
-            start = _resume(place, paths, stages, datasets, fingerprints)
+            start = _resume(run, place, paths, stages)
             starts.append(replace(start, replacing=place == replacement))
         except (ValueError, FileExistsError) as error:
             errors.append(error)
@@ -66,13 +56,7 @@ def find_start(
     return starts[0]
 
 
-def _resume(
-    place: Path,
-    paths: list[Path],
-    stages: list[Recipe],
-    datasets: Datasets,
-    fingerprints: Sequence[Tensor],
-) -> Start:
+def _resume(run: Run, place: Path, paths: list[Path], stages: list[Recipe]) -> Start:
     stages = list(stages)
     for index, path in enumerate(paths):
         checkpoint = read_checkpoint(path)
@@ -88,9 +72,7 @@ def _resume(
             f"{path} is from a run of {before} steps, which can be made longer but not {now}"
         )
     try:
-        data_repaired = _data_changed(
-            checkpoint, datasets, fingerprints, (place / files.UNREADABLE).exists()
-        )
+        data_repaired = _data_changed(run, checkpoint, (place / files.UNREADABLE).exists())
     except UnreadableSceneError:
         (place / files.UNREADABLE).touch()
         raise
@@ -114,24 +96,19 @@ def _same_recipe(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _data_changed(
-    checkpoint: Checkpoint,
-    datasets: Datasets,
-    fingerprints: Sequence[Tensor],
-    may_be_repaired: bool,
-) -> bool:
+def _data_changed(run: Run, checkpoint: Checkpoint, may_be_repaired: bool) -> bool:
     """Raises unless the data is the same, or could be a repair of it."""
     problem = f"{checkpoint.path} is from a run on other data"
     advice = "to train on this data, start a new run with its weights as init"
-    then, now = checkpoint.run["scenes"], [len(scenes) for scenes in datasets]
+    then, now = checkpoint.run["scenes"], [len(scenes) for scenes in run.datasets]
     counts = ValueError(
         f"{problem}: its datasets had {then} scenes, and these have {now}; {advice}"
     )
     if len(then) != len(now):
         raise counts
     changed = False
-    for number, scenes in enumerate(datasets):
-        new = fingerprints[number].tolist()
+    for number, scenes in enumerate(run.datasets):
+        new = run.fingerprints[number].tolist()
         # A checkpoint without fingerprints records only the number of scenes.
         unknown = (new + [0] * then[number])[: then[number]]
         old = checkpoint.fingerprints[number].tolist() if checkpoint.fingerprints else unknown

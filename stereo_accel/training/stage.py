@@ -39,9 +39,9 @@ class Run:
     process: Process
     stop: StopRequest
     loss: Loss | None
-    replacing: bool
+    replacing: bool = False
     """Whether the folder still holds the run that this one overwrites."""
-    data_repaired: bool
+    data_repaired: bool = False
     """Whether the last checkpoint is from before some scenes were repaired or removed."""
 
     @property

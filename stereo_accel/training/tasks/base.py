@@ -1,7 +1,6 @@
 """What the training loop needs to know about a kind of model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -76,13 +75,14 @@ class Task(nn.Module):
     def forward(self, batch: Sample) -> tuple[dict[str, Tensor], Tensor | None]:
         if (loss := self.helpers["loss"]) is None:
             terms, output = self.recipe_losses(batch)
-            total = sum(self.recipe.losses[name] * term for name, term in terms.items())
+            total: Any = sum(self.recipe.losses[name] * term for name, term in terms.items())
             return terms | {"total": total}, output.detach()
         result = loss(self.network(*views(batch)), batch | {"valid": self.valid(batch["target"])})
         terms = dict(result) if isinstance(result, Mapping) else {"total": result}
         if not terms or not all(isinstance(t, Tensor) and t.dim() == 0 for t in terms.values()):
             raise ValueError(f"loss must return a scalar or a dict of them, got {result!r:.100}")
-        return {"total": terms.get("loss", sum(terms.values()))} | terms, None
+        total = terms.get("loss", sum(terms.values()))
+        return {"total": total} | terms, None
 
     def set_up(self, model: Any, vgg_weights: Path | None) -> None:
         """Choose the crops, and build what the recipe's losses need."""
@@ -110,15 +110,3 @@ class Task(nn.Module):
 def views(batch: Sample) -> tuple[Tensor, Tensor]:
     """The inputs as contiguous tensors, which a user's model may need."""
     return batch["left"].contiguous(), batch["right"].contiguous()
-
-
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each layer gets its own mode back, so frozen batch norms stay frozen."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

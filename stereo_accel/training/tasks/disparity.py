@@ -109,7 +109,8 @@ class DisparityTask(Task):
     def check_truth(self, scenes: Sequence[Scene]) -> None:
         """Also raise if no sampled scene has a pixel within the model's range."""
         super().check_truth(scenes)
-        (lowest, highest), extremes = self.crops.disparities, []
+        lowest, highest = self.crops.disparities
+        extremes: list[Tensor] = []
         for index in spread(len(scenes), SCENES_CHECKED):
             if (truth := (scene := read_scene(scenes, index)).disparity) is None:
                 raise ValueError(f"scene {scene.name} has no ground-truth disparity to learn from")

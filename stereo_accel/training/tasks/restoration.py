@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stereo_accel.data.crops import JpegCrops, Sample, UpscalingCrops
+from stereo_accel.inference.running import eval_mode
 from stereo_accel.losses.adversarial import AdversarialLoss
 from stereo_accel.losses.disparity import parallax
 from stereo_accel.losses.perceptual import VGGLoss, load_lpips
@@ -18,7 +19,7 @@ from stereo_accel.models.outputs import restored_views
 from stereo_accel.nn import SCAM
 from stereo_accel.serialisation import load
 from stereo_accel.training.initialisation import quick_start_restoration
-from stereo_accel.training.tasks.base import Task, eval_mode, views
+from stereo_accel.training.tasks.base import Task, views
 
 _LOSSES = ("mse", "mae", "log_mse", "matching", "vgg", "lpips", "parallax", "adversarial")
 
@@ -53,11 +54,11 @@ class RestorationTask(Task):
         matching: list[Tensor] = []
 
         def supervise(attention: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            scored = self._queries_and_keys(attention, *inputs)
+            scored = _queries_and_keys(attention, *inputs)
             matching.append(attention_cross_entropy(*scored, batch["disparity"]))
 
         with ExitStack() as hooks:
-            for attention in self._supervised() if self.needs_disparity else ():
+            for attention in _supervised(self.network) if self.needs_disparity else ():
                 hooks.enter_context(attention.register_forward_pre_hook(supervise))
             if "consistency" in self.losses:
                 *pair, terms["consistency"] = self.network(*views(batch), return_consistency=True)
@@ -75,14 +76,6 @@ class RestorationTask(Task):
             if name not in ("consistency", "matching"):
                 terms[name] = self._loss(name, output, target)
         return terms, output
-
-    def _supervised(self) -> list[nn.Module]:
-        """The cross-view attention layers that the `matching` loss trains."""
-        raise NotImplementedError
-
-    def _queries_and_keys(self, attention: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The left view's queries and the right view's keys, as `attention` forms them."""
-        raise NotImplementedError
 
     def _loss(self, name: str, output: Tensor, target: Tensor) -> Tensor:
         if name in ("mse", "mae"):
@@ -113,19 +106,6 @@ class UpscalingTask(RestorationTask):
                 scale = max(restored_views(model(blank, blank))[0].shape[-1] // blank.shape[-1], 1)
         self.crops = UpscalingCrops(self.recipe.crop, scale, self.recipe.augment == "wide")
 
-    def _supervised(self) -> list[nn.Module]:
-        return [*matching_scams(self.network)]
-
-    def _queries_and_keys(self, attention: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        left, right = inputs
-        return attention.l_proj1(attention.norm_l(left)), attention.r_proj1(attention.norm_r(right))
-
-
-def matching_scams(model: NAFSSR) -> list[SCAM]:
-    """Up to four SCAMs that are deep enough to have good features, and have blocks after them."""
-    scams = [module for module in model.modules() if isinstance(module, SCAM)]
-    return scams[len(scams) // 5 :: max(len(scams) // 8, 1)][:4]
-
 
 class EnhancementTask(RestorationTask):
     builtin_model, known_losses = MarsSQE, _LOSSES
@@ -136,10 +116,23 @@ class EnhancementTask(RestorationTask):
             raise ValueError("the matching loss trains attention, and this MarsSQE has none")
         self.crops = JpegCrops(self.recipe.crop, self.recipe.quality, self.recipe.augment == "wide")
 
-    def _supervised(self) -> list[nn.Module]:
-        return [self.network.match.pixel[0]]
 
-    def _queries_and_keys(self, attention: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        projected = attention.qkv(attention.norm1(inputs[0].movedim(1, -1))).movedim(-1, 1)
-        query, key, _ = projected.chunk(3, 1)
-        return query.chunk(2)[0], key.chunk(2)[1]
+def matching_scams(model: NAFSSR) -> list[SCAM]:
+    """Up to four SCAMs that are deep enough to have good features, and have blocks after them."""
+    scams = [module for module in model.modules() if isinstance(module, SCAM)]
+    return scams[len(scams) // 5 :: max(len(scams) // 8, 1)][:4]
+
+
+def _supervised(model: Any) -> list[Any]:
+    """The cross-view attention layers that the `matching` loss trains."""
+    return matching_scams(model) if isinstance(model, NAFSSR) else [model.match.pixel[0]]
+
+
+def _queries_and_keys(attention: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The left view's queries and the right view's keys, as `attention` forms them."""
+    if isinstance(attention, SCAM):
+        left, right = inputs
+        return attention.l_proj1(attention.norm_l(left)), attention.r_proj1(attention.norm_r(right))
+    projected = attention.qkv(attention.norm1(inputs[0].movedim(1, -1))).movedim(-1, 1)
+    query, key, _ = projected.chunk(3, 1)
+    return query.chunk(2)[0], key.chunk(2)[1]

@@ -40,7 +40,8 @@ def draw(machine: dict[str, str], results: dict[str, Result], groups: list[str])
     axes.spines[["top", "right"]].set_visible(False)
     rival = "the fastest stock" if any_stock else "plain"
     axes.set_xlabel(f"Times as fast as {rival} PyTorch")
-    axes.set_title(f"{machine['device']}, PyTorch {machine['torch']}", fontsize=10)
+    version = f", PyTorch {machine['torch']}" if "torch" in machine else ""
+    axes.set_title(machine["device"] + version, fontsize=10)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 

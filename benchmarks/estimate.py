@@ -65,6 +65,14 @@ def estimate(setting: Setting, card: str, profile: str | None) -> Result:
     return result
 
 
+def add_to(path: Path, card: str, found: dict[str, Result]) -> None:
+    machine = {"device": f"{card}: our time is an estimate, and stock's a measurement"}
+    earlier_machine, earlier = results.load(path) if path.exists() else (machine, {})
+    if earlier_machine != machine:
+        sys.exit(f"{path} holds other results: {earlier_machine['device']}")
+    results.save(path, machine, earlier | found)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -73,7 +81,7 @@ def main() -> None:
     parser.add_argument("--card", choices=ARCHITECTURES, default="H100")
     parser.add_argument("--profile", nargs="?", const="", metavar="KERNELS", help="list kernels")
     parser.add_argument("--sweep", type=int, metavar="N", help="N untuned settings of each case")
-    parser.add_argument("--results", type=Path, metavar="FILE", help="save the table as JSON")
+    parser.add_argument("--results", type=Path, metavar="FILE", help="add to this JSON file")
     arguments = parser.parse_args()
     card = arguments.card
     soft_gpu_process.enter(SOFT_GPU_ARCH=ARCHITECTURES[card], SOFT_GPU_SAMPLE="8")
@@ -89,8 +97,7 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
         if arguments.results:
-            device = f"{card}: our time estimated, the rivals' measured"
-            results.save(arguments.results, {"device": device, "torch": torch.__version__}, found)
+            add_to(arguments.results, card, found)
     print(table(found))
     print(f"\nOur times are estimates for the {card}. Any rival's were measured on an H100.")
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from stereo_accel.serialisation import load, save
     from stereo_accel.serialisation.onnx_export import export
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "accelerate",
     "acceleration_report",

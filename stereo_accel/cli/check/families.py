@@ -63,8 +63,10 @@ def _volume_convolution() -> nn.Module:
 
 def _soft_argmins(cost: Tensor, values: Tensor) -> list[Tensor]:
     size = [4 * side for side in cost.shape[1:]]
-    likeliest = sa.ops.soft_argmin(cost.contiguous(), values=values, top_k=3)
-    return [sa.ops.soft_argmin(cost), sa.ops.soft_argmin(cost, size), likeliest]
+    # Resizing to the same size is exact, so rounding cannot change which levels are kept.
+    options: dict[str, Any] = {"values": values, "top_k": 3}
+    kept = [sa.ops.soft_argmin(cost.contiguous(), s, **options) for s in (None, cost.shape[1:])]
+    return [sa.ops.soft_argmin(cost), sa.ops.soft_argmin(cost, size), *kept]
 
 
 def _peaks(cost: Tensor) -> Tensor:

@@ -44,15 +44,15 @@ def correlation_lookup(x: Tensor, pyramid: list[Tensor], radius: int) -> Tensor:
 
 @kernel_op(flops=lambda upstream, *_: 6 * math.prod(upstream))
 def correlation_lookup_backward(
-    upstream: Tensor, x: Tensor, pyramid: list[Tensor], radius: int, moves: bool
+    upstream: Tensor, x: Tensor, pyramid: list[Tensor], radius: int, to_x: bool
 ) -> list[Tensor]:
-    """Each channel's part of the gradient of `x`, if that `moves`; then each level's gradient."""
+    """Each channel's part of the gradient of `x`, if `to_x`; then each level's gradient."""
     batch, height, width, channels, _ = pyramid[0].shape
-    slopes = x.new_empty(batch, channels if moves else 0, height, width)
+    slopes = x.new_empty(batch, channels if to_x else 0, height, width)
     d_pyramid = [level.new_zeros(level.shape) for level in pyramid]
     kernels.correlation_lookup_backward(
         upstream=upstream.contiguous(),
-        slopes=slopes if moves else None,
+        slopes=slopes if to_x else None,
         d_pyramid=tuple(d_pyramid),
         **_shared_arguments(x, pyramid, radius),
     )
@@ -65,9 +65,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, list[Tensor], None]:
-    (x, *pyramid), moves = saved(ctx), ctx.needs_input_grad[0]
-    slopes, *d_pyramid = correlation_lookup_backward(upstream, x, pyramid, ctx.radius, moves)
-    return slopes.sum(1) if moves else None, d_pyramid, None
+    (x, *pyramid), to_x = saved(ctx), ctx.needs_input_grad[0]
+    slopes, *d_pyramid = correlation_lookup_backward(upstream, x, pyramid, ctx.radius, to_x)
+    return slopes.sum(1) if to_x else None, d_pyramid, None
 
 
 correlation_lookup.register_autograd(_backward, setup_context=_save)

@@ -127,7 +127,7 @@ def resized_soft_argmin_forward(
     zero = tl.zeros((PIXELS, 1), tl.float32)
     peak, mass, moment = zero, zero, zero
     best, best_level = zero + float("inf"), zero.to(tl.int32) - 1
-    cutoff = (best, best_level)
+    cutoff = (zero, zero.to(tl.int32))  # not `best`, or Triton would not carry it out of the loop
     # With TOP_K, each walk finds the next cutoff, and only the sums of the last walk are used.
     for _walk in range(top_k + 1 if TOP_K else 1):
         cutoff, best = (best, best_level), zero - float("inf")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_compiling
 
 from stereo_accel.acceleration.graph import Mode, Unprovable, leaves
@@ -244,6 +245,8 @@ def _switches(tensors: list[Tensor]) -> tuple:
     in_users_mode = _thread.recorder is None and torch.overrides.has_torch_function(tensors)
     if in_users_mode or private.transforming():
         raise Unprovable("it is called under a torch function mode or a torch.func transform")
+    if unpack_dual(tensors[0]).primal is not tensors[0]:  # which it is outside `dual_level`
+        raise Unprovable("it is called under forward-mode differentiation")
     if private.has_global_hooks():
         raise Unprovable("a hook is registered for all modules")
     # Checkpointing needs both of its passes to save the same tensors, and a proof runs others.

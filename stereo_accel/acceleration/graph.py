@@ -46,7 +46,7 @@ class Mode(NamedTuple):
 class Memory:
     """What a tensor shares with its views."""
 
-    shape: tuple[int, ...]  # of the first tensor that had it
+    first: "Value"
     outside: bool = False  # it belongs to an argument, a parameter or a buffer
     reads: list["Node"] = field(default_factory=list)
     writes: list["Node"] = field(default_factory=list)
@@ -61,13 +61,18 @@ class Value:
         constant: Whether it is the same in every call, like the result of `arange`.
     """
 
-    def __init__(self, like: Tensor, memory: Memory, node: "Node | None" = None) -> None:
+    def __init__(self, like: Tensor, memory: Memory | None, node: "Node | None") -> None:
         self.shape, self.stride, self.ndim = tuple(like.shape), like.stride(), like.ndim
         self.dtype, self.device, self.requires_grad = like.dtype, like.device, like.requires_grad
-        self.memory, self.node, self.constant = memory, node, node is not None and node.constant
+        self.memory, self.node = memory or Memory(self), node
+        self.constant = node is not None and node.constant
         self.tensor: Tensor | None = None
         self.users: list[Node] = []
         self.returned = False
+
+    @property
+    def form(self) -> tuple:
+        return self.shape, self.stride, self.dtype, self.device, self.requires_grad
 
     @property
     def made_by(self) -> str | None:
@@ -85,6 +90,24 @@ class Value:
     @property
     def only_user(self) -> "Node | None":
         return self.users[0] if len(set(self.users)) == 1 and not self.returned else None
+
+    def next_node(self, *names: str) -> "Node | None":
+        """Its only user, if that has one of these names."""
+        return user if (user := self.only_user) is not None and user.name in names else None
+
+    def onwards(self, names: Iterable[str]) -> list["Value"]:
+        """It, and the results of such operators for as long as each has a single user."""
+        values = [self]
+        while (user := values[-1].next_node(*names)) is not None and len(user.outputs) == 1:
+            values.append(user.outputs[0])
+        return values
+
+    def backwards(self, names: Iterable[str]) -> list["Value"]:
+        """It, and what such operators made it from."""
+        values = [self]
+        while (node := values[-1].node) and node.name in names and len(node.varying) == 1:
+            values += node.varying
+        return values
 
 
 @dataclass(eq=False)
@@ -110,6 +133,12 @@ class Node:
     def varying(self) -> list[Value]:
         """The inputs that are not constants, or all of them if there are no others."""
         return [value for value in self.inputs if self.constant or not value.constant]
+
+    def other_operand(self, known: Value) -> Any:
+        """Of a sum or a product of two things, the one that is not `known`."""
+        if len(self.args) != 2 or self.kwargs:
+            return None
+        return self.args[1] if self.args[0] is known else self.args[0]
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

@@ -60,7 +60,8 @@ class Replay:
         holder.tensors = list(self._program.held.values())  # type: ignore[assignment]
         # A recording would skip the user's own backward code, and any switch to gradients.
         skips = any(node.mode.grad and (node.inner or not graph.mode.grad) for node in nodes)
-        self._holders = [] if skips else [holder]
+        gpus = {value.device.index for node in nodes for value in node.outputs} - {None}
+        self._holders = [] if skips or len(gpus) > 1 else [holder]
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         found = replayed(self._run, self._holders, *tensors, with_backward=True)
@@ -79,7 +80,8 @@ def _compute_constants(nodes: list[Node], graph: Graph) -> None:
         if value.constant
         and not (value.requires_grad or value.memory in returned)
         and all(write.index <= value.node.index for write in value.memory.writes)  # type: ignore[union-attr]
-        and math.prod(value.memory.shape) <= _LARGEST_CONSTANT
+        and all(node.constant for node in between([], [value]))
+        and math.prod(value.memory.first.shape) <= _LARGEST_CONSTANT
     ]
     tensors = Program(between([], constants), [], constants, graph.mode)([])
     for value, tensor in zip(constants, tensors, strict=True):

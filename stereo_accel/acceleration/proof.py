@@ -114,8 +114,7 @@ def signature(swap: Swap) -> str:
     numbers: dict[Value, int] = {}
 
     def describe(value: Value) -> tuple:
-        number = numbers.setdefault(value, len(numbers))
-        return number, value.shape, value.stride, value.dtype, value.device, value.requires_grad
+        return numbers.setdefault(value, len(numbers)), value.form
 
     def outline(node: Node) -> tuple:
         origin = node.function if node.inner is not None or not node.args else node.name
@@ -158,17 +157,13 @@ def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype.is_floating_point else dtype
 
 
-def draw(
-    values: Sequence[Value], spreads: dict[Value, float] | None = None, first_seed: int = 0
-) -> list[Tensor]:
+def draw(values: Sequence[Any], spreads: dict[Value, float], first_seed: int = 0) -> list[Tensor]:
     """Random float64 tensors. The caller's random numbers are not disturbed."""
     drawn = []
     for seed, value in enumerate(values, first_seed):
+        tensor = torch.empty(value.shape, dtype=torch.float64, device=value.device)
         source = torch.Generator(value.device).manual_seed(seed)
-        tensor = torch.randn(
-            value.shape, generator=source, dtype=torch.float64, device=value.device
-        )
-        drawn.append(tensor.mul_((spreads or {}).get(value, 1.0)))
+        drawn.append(tensor.normal_(0, spreads.get(value, 1.0), generator=source))
     return drawn
 
 
@@ -237,7 +232,7 @@ def _results(
     wanted = [t.requires_grad_() for v, t in given.items() if v.requires_grad]
     outputs, gradients = leaves(function([given[value] for value in values]), Tensor), []
     if wanted and torch.is_grad_enabled():
-        seeds = draw(outputs, first_seed=len(values))  # type: ignore[arg-type]
+        seeds = draw(outputs, {}, len(values))
         seeds = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
         with Mode.current()._replace(autocast=_NO_AUTOCAST).entered():
             gradients = list(torch.autograd.grad(outputs, wanted, seeds, materialize_grads=True))

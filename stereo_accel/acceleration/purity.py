@@ -35,12 +35,8 @@ DESCRIPTORS = (*_COMPILED_METHODS, types.GetSetDescriptorType, _TUPLE_FIELD)
 # Instances of these hold nothing that `State` cannot see.
 _TRANSPARENT = {
     *(object, list, tuple, set, frozenset, dict, types.SimpleNamespace, typing.Generic, abc.ABC),
-    *(
-        collections.OrderedDict,
-        collections.defaultdict,
-        collections.deque,
-        *torch.Tensor.__mro__[1:],
-    ),
+    *(collections.OrderedDict, collections.defaultdict, collections.deque),
+    *torch.Tensor.__mro__[1:],
 }
 # These may also be called and tested for, but an instance that outlives a call may hide a state.
 CLASSES = {

@@ -11,33 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stereo_accel.acceleration.graph import (
-    Graph,
-    Memory,
-    Mode,
-    Node,
-    Unprovable,
-    Value,
-    leaves,
-    mapped,
-)
+from stereo_accel.acceleration.graph import Graph, Mode, Node, Unprovable, Value, leaves, mapped
 from stereo_accel.acceleration.purity import IMMUTABLE
 from stereo_accel.acceleration.state import State
+from stereo_accel.acceleration.swap import words
 from stereo_accel.kernels.runtime import private
 
 # Questions whose answers are fixed by what the gate compares before a replay.
-_QUESTIONS = {
-    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "stride", "dtype"),
-    *("device", "get_device", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "layout"),
-    *("requires_grad", "is_contiguous", "is_floating_point", "is_complex", "element_size", "type"),
-    *("hash", "set_grad_enabled", "assert"),
-}
-_AUTOGRAD = {
-    *("grad", "grad_fn", "backward", "register_hook", "retain_grad", "base", "set", "is_leaf"),
-    *("register_post_accumulate_grad_hook", "data_ptr", "untyped_storage", "numpy", "array"),
-}
-_FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1}
-_FILLS |= {"empty_like": 0, "new_empty": 0}
+_QUESTIONS = words(
+    "shape size dim ndim ndimension numel nelement len stride dtype device get_device is_cuda "
+    "is_cpu is_meta is_nested is_sparse layout requires_grad is_contiguous is_floating_point "
+    "is_complex element_size type hash set_grad_enabled assert"
+)
+_AUTOGRAD = words(
+    "grad grad_fn backward register_hook retain_grad base set is_leaf data_ptr untyped_storage "
+    "register_post_accumulate_grad_hook numpy array"
+)
+_FILLS = words("zeros_like ones_like empty_like new_zeros new_ones new_empty")
 
 
 class _Effects(private.RecordingMode):
@@ -48,9 +38,7 @@ class _Effects(private.RecordingMode):
         self.written: list[Tensor] = []
         self.random = self.reads_values = False
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode composite operators arrive whole, and only their parts have tags.
         if torch.is_inference_mode_enabled() and not func.py_kernels:
@@ -82,8 +70,7 @@ class Recorder(TorchFunctionMode):
         self.handlers = 0  # running functions that catch exceptions
         self._values: dict[int, tuple[weakref.ref, Value]] = {}
         self._memories: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
-        self._function: tuple[Node, int] | None = None
-        self._inputs = inputs
+        self.function: Node | None = None  # the `autograd.Function` that is running
         for tensor in inputs:
             self.graph.inputs.append(self._bind(tensor, None))
             self.graph.inputs[-1].memory.outside = True
@@ -92,19 +79,13 @@ class Recorder(TorchFunctionMode):
     def where(self) -> str:
         return f"{Path(self.place[0].co_filename).name}:{self.place[1]}" if self.place else ""
 
-    @property
-    def in_function(self) -> bool:
-        return self._function is not None
-
     def give_up(self, reason: str) -> None:
         self.reason = self.reason or reason + (f" ({self.where})" if self.place else "")
 
     def bookkeeping(self) -> "_Bookkeeping":
         return _Bookkeeping(self)
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.busy or self.reason is not None:
             return func(*args, **kwargs)
@@ -131,7 +112,7 @@ class Recorder(TorchFunctionMode):
         writes = value.memory.writes
         if writes and value.node is not None and writes[-1].index > value.node.index:
             # It was changed through another view, so it depends on that write as well.
-            node = self._add("updated", _first, (value, writes[-1].outputs[0]), {})
+            node = self._add("updated", lambda view, _: view, (value, writes[-1].outputs[0]), {})
             return self._bind(tensor, node)
         if tensor.requires_grad != value.requires_grad:
             raise Unprovable("it changes whether a tensor needs a gradient")
@@ -145,16 +126,14 @@ class Recorder(TorchFunctionMode):
         self.state.read(kind, "forward"), self.state.read(kind, "backward")
         given = self._checked(mapped(self.value_of, args, Tensor))
         mode = Mode.current()._replace(grad=grad)
-        self._function = (
-            Node(kind.__name__, kind.apply, given, {}, mode, self.where),
-            len(self.graph.nodes),
-        )
+        self.function = Node(kind.__name__, kind.apply, given, {}, mode, self.where)
+        self.function.index = len(self.graph.nodes)
 
     def close_function(self, result: Any) -> None:
         """Replace what its `forward` ran by one node, as its own `backward` has to be kept."""
-        assert self._function is not None
-        (node, start), self._function = self._function, None
-        node.inner, self.graph.nodes[start:] = self.graph.nodes[start:], []
+        assert self.function is not None
+        node, self.function = self.function, None
+        node.inner, self.graph.nodes[node.index :] = self.graph.nodes[node.index :], []
         inner, outputs = set(node.inner), leaves(result, Tensor)
         for value in {value for each in node.inner for value in each.inputs}:
             value.users = [user for user in value.users if user not in inner]
@@ -177,7 +156,7 @@ class Recorder(TorchFunctionMode):
             raise Unprovable("it returns a list or a dict that existed before the call")
         if Mode.current() != self.graph.mode:
             raise Unprovable("it leaves autograd or autocast in another mode")
-        if any(tensor in self.state for tensor in self._inputs):
+        if any(tensor in self.state for tensor in leaves(arguments, Tensor)):
             raise Unprovable("the model also holds one of its arguments")
         self.graph.result = self._checked(mapped(self.value_of, result, Tensor))
         for value in (outputs := leaves(self.graph.result, Value)):
@@ -195,9 +174,8 @@ class Recorder(TorchFunctionMode):
             raise Unprovable(f"it calls {name}, which cannot be replayed")
         written = {self._memories.get(t.untyped_storage()) for t in effects.written} - {None}
         if not results and not written:
-            if (name in _QUESTIONS and not effects.reads_values) or (
-                values and all(value.constant for value in values)
-            ):
+            is_question = name in _QUESTIONS and not effects.reads_values
+            if is_question or (values and all(value.constant for value in values)):
                 return
             raise Unprovable(f"it reads a tensor's values in Python, with {name}")
         if self.handlers:  # a replay could not run the handler if a later call failed
@@ -214,7 +192,7 @@ class Recorder(TorchFunctionMode):
 
         func, args, kwargs = _without_templates(name, func, *given, result)
         if not values and leaves(args, np.ndarray):  # the array may be changed afterwards
-            func, args, kwargs = _Literal(result), (), {}
+            func, args, kwargs = result.clone().clone, (), {}
         name = "to" if name == "type_as" else name.removesuffix("_as")
         node = self._add(name, func, *self._checked((args, kwargs)), effects.random)
         node.has_effect = effects.random or bool(written)
@@ -245,8 +223,8 @@ class Recorder(TorchFunctionMode):
         return node
 
     def _bind(self, tensor: Tensor, node: Node | None) -> Value:
-        memory = self._memories.setdefault(tensor.untyped_storage(), Memory(tuple(tensor.shape)))
-        value = Value(tensor, memory, node)
+        value = Value(tensor, self._memories.get(tensor.untyped_storage()), node)
+        self._memories[tensor.untyped_storage()] = value.memory
         self._values[id(tensor)] = weakref.ref(tensor), value
         if node is not None:
             node.outputs.append(value)
@@ -258,17 +236,14 @@ class Recorder(TorchFunctionMode):
             value.tensor, value.memory.outside = tensor, True
             return value
         # Old constructors, such as `torch.FloatTensor` and `Variable`, are not reported to us.
-        if not tensor.requires_grad and type(tensor) is Tensor:
-            storage = tensor.untyped_storage()
-            for held in self.state.tensors():
-                if held.untyped_storage() is storage:
-                    self.value_of(held)
-            if storage not in self._memories:
-                return self._bind(tensor, self._add("literal", _Literal(tensor), (), {}))
-            for reference, _ in list(self._values.values())[::-1]:
-                if (other := reference()) is not None and other.is_set_to(tensor):
-                    source = (self.value_of(other),)
-                    return self._bind(tensor, self._add("detach", Tensor.detach, source, {}))
+        storage = tensor.untyped_storage()
+        held = [each for each in self.state.objects.values() if isinstance(each, Tensor)]
+        if not tensor.requires_grad and all(storage is not t.untyped_storage() for t in held):
+            if (memory := self._memories.get(storage)) is None:
+                return self._bind(tensor, self._add("literal", tensor.clone().clone, (), {}))
+            whole = memory.writes[-1].outputs[0] if memory.writes else memory.first
+            if tensor.nbytes == storage.nbytes() and Value(tensor, memory, None).form == whole.form:
+                return self._bind(tensor, self._add("detach", Tensor.detach, (whole,), {}))
         raise Unprovable("it uses a tensor whose origin is unknown")
 
     def _checked(self, item: Any) -> Any:
@@ -300,24 +275,12 @@ class _Bookkeeping:
         return isinstance(error, Exception)
 
 
-class _Literal:
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor.clone()
-
-    def __call__(self) -> Tensor:
-        return self._tensor.clone()
-
-
 def _mutable_containers(item: Any) -> list[Any]:
     if not isinstance(item, tuple | list | dict):
         return []
     parts = item.values() if isinstance(item, dict) else item
     inside = [found for part in parts for found in _mutable_containers(part)]
     return inside if isinstance(item, tuple) else [item, *inside]
-
-
-def _first(tensor: Tensor, _: Tensor) -> Tensor:
-    return tensor
 
 
 def _returning_target(func: Callable) -> Callable:
@@ -340,7 +303,7 @@ def _without_templates(name: str, func: Any, args: tuple, kwargs: dict, result: 
     """The same call without the tensors that only lend it a shape, a dtype or a device."""
     if (name in _FILLS and not result.requires_grad) or (name == "new" and not result.numel()):
         options = {"dtype": result.dtype, "device": result.device}
-        return _filled, (tuple(result.shape), result.stride(), _FILLS.get(name, 0)), options
+        return _filled, (tuple(result.shape), result.stride(), int("ones" in name)), options
     if len(args) == 2 and isinstance(args[1], Value) and not kwargs:
         if name in ("to", "type_as"):
             return Tensor.to, (args[0], result.device, result.dtype), {}

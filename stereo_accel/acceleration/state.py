@@ -8,8 +8,8 @@ import collections
 import functools
 import operator
 import types
-from collections.abc import Collection, Mapping
-from itertools import chain, repeat
+from collections.abc import Callable, Collection, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,34 +28,20 @@ class Snapshot:
     """Entries, attributes and contents as they were. It is compared before every replay."""
 
     def __init__(self) -> None:
-        self._entries: tuple[list, list, list] = [], [], []  # namespaces, names, values
-        self._attributes: tuple[list, list, list] = [], [], []  # owners, names, values
-        self._sized: list[Collection] = []
-        self._sizes: list[int] = []
+        self._readers: list[Callable[[], Any]] = []
+        self._values: list[Any] = []
         self._filled: list[Collection] = []
         self._contents: list[Any] = []
-        self._tensors: list[Tensor] = []
-        self._forms: list[tuple] = []
+        self.note_tensors([])
 
-    def note_entry(self, namespace: Mapping, name: str) -> Any:
-        getter, value = namespace.get, namespace.get(name, UNKNOWN)
-        for column, item in zip(self._entries, (getter, name, value), strict=True):
-            column.append(item)
-        return value
-
-    def note_attribute(self, owner: Any, name: str) -> Any:
-        value = getattr(owner, name)
-        for column, item in zip(self._attributes, (owner, name, value), strict=True):
-            column.append(item)
-        return value
-
-    def note_size(self, container: Collection) -> None:
-        self._sized.append(container)
-        self._sizes.append(len(container))
+    def note(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What `function(*args)` gives now, and has to give later."""
+        self._values.append(function(*args))
+        self._readers.append(functools.partial(function, *args))
+        return self._values[-1]
 
     def note_contents(self, container: Collection) -> None:
-        self.note_size(container)
-        if container:
+        if self.note(len, container):
             self._filled.append(container)
             self._contents += container
 
@@ -65,12 +51,9 @@ class Snapshot:
         self._forms = self._read_forms()
 
     def holds(self) -> bool:
-        getters, names, values = self._entries
         try:
             return (
-                list(map(len, self._sized)) == self._sizes
-                and same(list(map(operator.call, getters, names, repeat(UNKNOWN))), values)
-                and same(list(map(getattr, *self._attributes[:2])), self._attributes[2])
+                same(list(map(operator.call, self._readers)), self._values)
                 and same(list(chain.from_iterable(self._filled)), self._contents)
                 and self._read_forms() == self._forms
             )
@@ -97,35 +80,35 @@ class State:
 
     def __init__(self) -> None:
         self.snapshot = Snapshot()
-        self._objects: dict[int, Any] = {}
+        self.objects: dict[int, Any] = {}
         self._owners: list[Any] = []  # those of them that have attributes
         self._noted: dict[tuple[int, str], Any] = {}
         self._names: set[str] = set()  # read from an object that we could not identify
         self._all_names = False
 
     def __contains__(self, item: Any) -> bool:
-        return id(item) in self._objects
+        return id(item) in self.objects
 
-    def tensors(self) -> list[Tensor]:
-        return [item for item in self._objects.values() if isinstance(item, Tensor)]
+    def add(self, *items: Any) -> None:
+        """Note these, and all that can be had from them without naming an attribute."""
+        for item in items:
+            if id(item) not in self.objects and not isinstance(item, purity.IMMUTABLE):
+                self._add_new(item)
 
-    def add(self, item: Any) -> None:
-        """Note `item` and all that can be had from it without naming an attribute."""
-        if id(item) in self._objects or isinstance(item, purity.IMMUTABLE):
-            return
-        self._objects[id(item)] = item
-        if len(self._objects) > _MOST_OBJECTS:
+    def _add_new(self, item: Any) -> None:
+        self.objects[id(item)] = item
+        if len(self.objects) > _MOST_OBJECTS:
             raise Unprovable("it can reach too many objects to watch")
         if isinstance(item, types.FunctionType):
             self._add_function(item)
         elif isinstance(item, types.MethodType):
-            self._add_all(item.__func__, item.__self__)
+            self.add(item.__func__, item.__self__)
         elif isinstance(item, functools.partial):
-            self._add_all(item.func, item.args, item.keywords)
+            self.add(item.func, item.args, item.keywords)
         elif isinstance(item, staticmethod | classmethod):
             self.add(item.__func__)
         elif isinstance(item, property):
-            self._add_all(item.fget, item.fset)
+            self.add(item.fget, item.fset)
         elif item is getattr or item is hasattr:
             self.read_anything()
         elif type(item).__module__ == "stereo_accel.acceleration.gate":
@@ -138,7 +121,7 @@ class State:
         """Note `namespace[name]`, or that it is absent. `owner` is the class that it belongs to."""
         key = id(namespace if owner is None else owner), name
         if key not in self._noted:
-            self._noted[key] = self.snapshot.note_entry(namespace, name)
+            self._noted[key] = self.snapshot.note(namespace.get, name, UNKNOWN)
         return self._noted[key]
 
     def read(self, owner: Any, name: str, certain: bool = True) -> Any:
@@ -155,10 +138,9 @@ class State:
             return UNKNOWN
         for namespace, kind in places:
             watched = existed or kind is not None
-            if watched:
-                value = self.read_entry(namespace, name, kind)
-            else:
-                value = namespace.get(name, UNKNOWN)
+            value = (
+                self.read_entry(namespace, name, kind) if watched else namespace.get(name, UNKNOWN)
+            )
             if value is UNKNOWN:
                 continue
             if kind is not None and isinstance(value, purity.DESCRIPTORS):
@@ -184,10 +166,6 @@ class State:
             for owner in list(self._owners):
                 self._read_everything(owner)
 
-    def _add_all(self, *items: Any) -> None:
-        for item in items:
-            self.add(item)
-
     def _add_function(self, function: types.FunctionType) -> None:
         purity.check_function(function)
         if purity.is_library(function.__globals__.get("__name__"), function.__code__):
@@ -196,9 +174,9 @@ class State:
                 self.add(function.__wrapped__)
             return
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
-            self.add(self.snapshot.note_attribute(function, name))
+            self.add(self.snapshot.note(getattr, function, name))
         for cell in function.__closure__ or ():
-            self.add(self.snapshot.note_attribute(cell, "cell_contents"))
+            self.add(self.snapshot.note(getattr, cell, "cell_contents"))
         self._owners.append(function)
         self._catch_up(function)
 
@@ -210,8 +188,8 @@ class State:
             purity.check_class(item)
             if item in purity.CLASSES:
                 return
-            self._add_all(*item.__bases__)
-            self.snapshot.note_size(vars(item))
+            self.add(*item.__bases__)
+            self.snapshot.note(len, vars(item))
             for name, member in vars(item).items():  # Python calls these without naming them
                 if name.startswith("__") and callable(member) and not name.startswith("__torch"):
                     self.read(item, name)
@@ -226,15 +204,17 @@ class State:
         purity.check_instance(item)
         self.add(type(item))
         if hasattr(item, "__dict__") and not isinstance(item, Tensor):
-            self.snapshot.note_attribute(item, "__class__")
-            self.snapshot.note_size(self.snapshot.note_attribute(item, "__dict__"))
+            self.snapshot.note(getattr, item, "__class__")
+            self.snapshot.note(len, self.snapshot.note(getattr, item, "__dict__"))
         elif isinstance(item, Tensor):
-            self.snapshot.note_size(vars(item))
+            self.snapshot.note(len, vars(item))
+        if isinstance(item, types.SimpleNamespace):  # its `==` and `repr` read every attribute
+            self.snapshot.note_contents(vars(item).values())
         if isinstance(item, _CONTAINERS):
             for part in (item.keys(), item.values()) if isinstance(item, dict) else (item,):
                 if not isinstance(item, tuple):
                     self.snapshot.note_contents(part)
-                self._add_all(*part)
+                self.add(*part)
 
     def _catch_up(self, owner: Any) -> None:
         if self._all_names:
@@ -251,7 +231,7 @@ class State:
             return
         for namespace, kind in _namespaces(owner):
             if kind is None or kind is owner:
-                self.snapshot.note_size(namespace)
+                self.snapshot.note(len, namespace)
                 for name in [name for name in namespace if not name.startswith("__")]:
                     self.read(owner, name)
 

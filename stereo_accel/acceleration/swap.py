@@ -1,6 +1,6 @@
 """What a rule proposes, and the operators that rules can account for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -67,34 +67,3 @@ class Finding(NamedTuple):
     kind: str
     where: str
     reason: str | None = None
-
-
-def next_node(value: Value, *names: str) -> Node | None:
-    """The only user of `value`, if it has one of these names."""
-    user = value.only_user
-    return user if user is not None and user.name in names else None
-
-
-def onwards(value: Value, names: Iterable[str] = VIEWS) -> list[Value]:
-    """`value`, and the results of such operators for as long as each has a single user."""
-    values = [value]
-    while (user := next_node(values[-1], *names)) is not None and len(user.outputs) == 1:
-        values.append(user.outputs[0])
-    return values
-
-
-def backwards(value: Value, names: Iterable[str] = VIEWS) -> list[Value]:
-    """`value`, and what such operators made it from."""
-    values = [value]
-    while values[-1].node is not None and values[-1].made_by in names:
-        if len(sources := values[-1].node.varying) != 1:
-            break
-        values.append(sources[0])
-    return values
-
-
-def other_operand(node: Node, known: Value) -> Any:
-    """Of a sum or a product of two things, the one that is not `known`."""
-    if len(node.args) != 2 or node.kwargs:
-        return None
-    return node.args[1] if node.args[0] is known else node.args[0]

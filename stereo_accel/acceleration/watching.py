@@ -67,7 +67,7 @@ class Watcher:
             watched = not library and not self._is_plumbing(module, frame.f_back)
             if library:
                 self._read_names(frame)
-            opens = not recorder.in_function and self._opens_function(frame)
+            opens = recorder.function is None and self._opens_function(frame)
             if watched or opens:
                 return self._follow(frame, watched, opens)
         return None
@@ -126,6 +126,7 @@ class Watcher:
         def on_event(frame: FrameType, event: str, argument: Any) -> Callable | None:
             nonlocal top, last
             if recorder.reason is not None:
+                top = UNKNOWN  # it may be a tensor, which would wait for the garbage collector
                 return None
             if event == "opcode" and (instruction := instructions[frame.f_lasti]) is not last:
                 last = instruction

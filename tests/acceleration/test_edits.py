@@ -110,6 +110,10 @@ READS = {
     "class default": (lambda n, v: v * n.default, change("default", 2.0)),
     "class attribute": (lambda n, v: v * n.default, lambda _, p: p.setattr(Net, "default", 2.0)),
     "namespace": (lambda n, v: v * n.args.gain, lambda n, _: setattr(n.args, "gain", 2.0)),
+    "whole namespace": (
+        lambda n, v: v * len(repr(n.args)),
+        lambda n, _: setattr(n.args, "gain", 0),
+    ),
     "dataclass": (lambda n, v: v * n.options.gain, lambda n, _: setattr(n.options, "gain", 2.0)),
     "property": (lambda n, v: v * n.derived, lambda n, _: setattr(n.args, "gain", 2.0)),
     "absent attribute": (lambda n, v: v * getattr(n, "extra", 1.0), change("extra", 2.0)),
@@ -400,6 +404,7 @@ def test_forward_derivatives():
             dual = torch.autograd.forward_ad.make_dual(left, right)
             found = [torch.autograd.forward_ad.unpack_dual(n(dual, right)) for n in (fast, plain)]
         torch.testing.assert_close(*map(tuple, found))
+    assert "forward-mode" in str(sa.acceleration_report(fast))
 
 
 def test_second_derivatives():

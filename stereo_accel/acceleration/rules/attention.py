@@ -14,7 +14,7 @@ from torch import Tensor
 from stereo_accel import ops
 from stereo_accel.acceleration import proof
 from stereo_accel.acceleration.graph import Graph, Node, Value
-from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap, backwards, next_node, other_operand
+from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap
 
 _LOOKUPS = VIEWS | {"embedding", "index_select", "expand"}
 
@@ -38,15 +38,15 @@ class Attention(NamedTuple):
 
 def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap]:
     for softmax in graph.named("softmax"):
-        logits, mixing = softmax.inputs[0], next_node(softmax.outputs[0], "matmul")
+        logits, mixing = softmax.inputs[0], softmax.outputs[0].next_node("matmul")
         if mixing is None or logits.made_by != "add" or logits.ndim < 4:
             continue
         scores, bias = logits.node.inputs[0], logits.node.inputs[-1]  # type: ignore[union-attr]
         scale, product = 1.0, scores.node
         if product is not None and product.name in ("mul", "div") and len(product.inputs) == 1:
-            factor = other_operand(product, product.inputs[0]) or 1.0
+            factor = product.other_operand(product.inputs[0]) or 1.0
             scale, product = factor if product.name == "mul" else 1 / factor, product.inputs[0].node
-        table = backwards(bias, _LOOKUPS)[-1]
+        table = bias.backwards(_LOOKUPS)[-1]
         if product is None or product.name != "matmul" or table.tensor is None:
             continue
         *_, heads, width, keys = logits.shape

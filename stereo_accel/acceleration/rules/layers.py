@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stereo_accel.acceleration import proof
 from stereo_accel.acceleration.graph import Graph, Node, Unprovable, Value
 from stereo_accel.acceleration.rules.volumes import Volume
-from stereo_accel.acceleration.swap import Swap, next_node, other_operand
+from stereo_accel.acceleration.swap import Swap
 from stereo_accel.kernels.convolution.activation import IDENTITY
 from stereo_accel.kernels.runtime.layout import channels_last
 from stereo_accel.nn.fusion import rectifier_of, run_layers
@@ -124,14 +124,14 @@ def _runs(graph: Graph, first: Node, taken: set[Node]) -> Iterator[Swap]:
 def _with_residual(
     graph: Graph, layers: list[Layer], x: Value, out: Value, node: Node
 ) -> Iterator[Swap]:
-    residual, total = other_operand(node, out), node.outputs[0]
+    residual, total = node.other_operand(out), node.outputs[0]
     if not isinstance(residual, Value) or residual is out or node.mode != out.node.mode:  # type: ignore[union-attr]
         return
     in_place_on_residual = total.memory is residual.memory
     if in_place_on_residual or (residual.shape, residual.dtype) != (out.shape, out.dtype):
         return
     yield _swap(layers, x, total, residual, len(layers))
-    after = next_node(total, *_ACTIVATIONS)
+    after = total.next_node(*_ACTIVATIONS)
     if after is not None and after.mode == node.mode and (activation := _layer(graph, after)):
         yield _swap([*layers, activation], x, after.outputs[0], residual, len(layers))
 

@@ -15,7 +15,7 @@ from stereo_accel import ops
 from stereo_accel.acceleration.graph import Graph, Node, Value, between
 from stereo_accel.acceleration.program import Program
 from stereo_accel.acceleration.proof import in_float64
-from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap, backwards, onwards
+from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap
 
 
 class Pyramid(NamedTuple):
@@ -49,13 +49,13 @@ class Lookup:
 
 def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap]:
     for cat in graph.named("cat"):
-        samplers = [backwards(part)[-1].node for part in cat.inputs]
+        samplers = [part.backwards(VIEWS)[-1].node for part in cat.inputs]
         if not all(node is not None and node.name == "grid_sample" for node in samplers):
             continue
         pixels = samplers[0].inputs[0].shape[0]  # type: ignore[union-attr]
         images = [
             v
-            for v in onwards(cat.outputs[0])
+            for v in cat.outputs[0].onwards(VIEWS)
             if v.ndim == 4 and v.made_by in ("permute", "contiguous")
         ]
         images = [v for v in images if v.shape[0] * v.shape[2] * v.shape[3] == pixels]
@@ -113,9 +113,7 @@ def _position(grid: Value, pixels: int) -> Value | None:
 
 def _sources(value: Value, sums: int = 1) -> set[Value]:
     """What `value` is a multiple of, or a sum of multiples of."""
-    value = next(
-        v for v in backwards(value, VIEWS | {"mul", "div"})[::-1] if v.dtype == value.dtype
-    )
+    value = next(v for v in value.backwards(VIEWS | {"mul", "div"})[::-1] if v.dtype == value.dtype)
     node = value.node
     if node is None or node.name not in ("add", "sub") or node.has_effect or not sums:
         return {value}

@@ -8,15 +8,7 @@ from torch import Tensor
 
 from stereo_accel import ops
 from stereo_accel.acceleration.graph import Graph, Node, Value
-from stereo_accel.acceleration.swap import (
-    SMOOTH,
-    VIEWS,
-    Swap,
-    backwards,
-    next_node,
-    onwards,
-    other_operand,
-)
+from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap
 
 _KIND = "disparity regression"
 
@@ -49,7 +41,7 @@ def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap]:
         logits, axis = softmax.inputs[0], softmax.argument(1, "dim")
         if not _is_cost(logits) or axis is None or axis % logits.ndim != logits.ndim - 3:
             continue
-        probability = onwards(softmax.outputs[0])[-1]
+        probability = softmax.outputs[0].onwards(VIEWS)[-1]
         for user in probability.users:
             if (found := _expectation(user, probability)) is not None:
                 yield _of_likeliest(logits, *found) or _swap(logits, *found)
@@ -66,20 +58,20 @@ def _expectation(node: Node, probability: Value) -> tuple[Value, Value] | None:
     if node.name == "conv3d":  # OpenStereo keeps them in a frozen filter
         values = node.argument(1, "weight")
         return (values, node.outputs[0]) if values.shape == (1, 1, depth, 1, 1) else None
-    values = other_operand(node, probability) if node.name == "mul" else None
-    total = next_node(node.outputs[0], "sum") if isinstance(values, Value) else None
+    values = node.other_operand(probability) if node.name == "mul" else None
+    total = node.outputs[0].next_node("sum") if isinstance(values, Value) else None
     if total is None or values.shape[-3:-2] != (depth,):
         return None
     if math.prod(total.outputs[0].shape) * depth != math.prod(probability.shape):
         return None
-    smallest = min(backwards(values, ("repeat", "expand")), key=lambda each: math.prod(each.shape))
+    smallest = min(values.backwards(("repeat", "expand")), key=lambda each: math.prod(each.shape))
     return smallest if math.prod(smallest.shape) == depth else values, total.outputs[0]
 
 
 def _of_likeliest(logits: Value, values: Value, result: Value) -> Swap | None:
     """CoEx's form, whose softmax takes only the few largest costs."""
     picked = values.node if values.made_by == "gather" else None
-    ranking = backwards(picked.inputs[1] if picked else values)[-1].node
+    ranking = (picked.inputs[1] if picked else values).backwards(VIEWS)[-1].node
     if ranking is None or ranking.name not in ("sort", "topk") or not _is_cost(ranking.inputs[0]):
         return None
     inputs = [ranking.inputs[0], *(picked.inputs[:1] if picked else ())]
@@ -89,30 +81,21 @@ def _of_likeliest(logits: Value, values: Value, result: Value) -> Swap | None:
 
 def _swap(logits: Value, values: Value, result: Value) -> Swap:
     """Go back from the softmax over whatever `soft_argmin` can do in its place."""
-    cost, size, align_corners, gain = logits, None, False, 1.0
-    while (node := cost.node) is not None and cost.only_user is not None and len(node.inputs) == 1:
-        source, factor = node.inputs[0], other_operand(node, node.inputs[0])
-        if not _is_cost(source) or node.has_effect:
+    varies = math.prod(values.shape) != logits.shape[-3]
+    per_pixel, gain = varies or (values.requires_grad and result.requires_grad), 1.0
+    for step in logits.backwards(VIEWS | {"neg", "mul", "div"}):
+        if (node := step.node) is None or step.only_user is None or node.has_effect:
+            break
+        if not _is_cost(step) or step.shape[-3:] != logits.shape[-3:]:
             break
         if node.name == "interpolate" and node.argument(3, "mode") == "trilinear":
-            size, align_corners = cost.shape[2:], bool(node.argument(4, "align_corners"))
-            cost = source
-            break
-        if node.name == "neg" or (
-            node.name in ("mul", "div") and isinstance(factor, int | float) and factor
-        ):
-            gain *= -1 if node.name == "neg" else factor if node.name == "mul" else 1 / factor
-        elif (
-            node.name not in VIEWS
-            or source.shape[-3:] != cost.shape[-3:]
-            or node.name in ("permute", "transpose")
-        ):
-            break
-        cost = source
-    if size is None:  # what comes before is then no cheaper in our operator
-        cost, gain = logits, 1.0
-    per_pixel = math.prod(values.shape) != logits.shape[-3] or (
-        values.requires_grad and result.requires_grad
-    )
-    plan = Regression(size, align_corners, gain, result.shape, per_pixel)
-    return Swap(_KIND, plan, [cost, values], [result])
+            corners = bool(node.argument(4, "align_corners"))
+            plan = Regression(step.shape[2:], corners, gain, result.shape, per_pixel)
+            return Swap(_KIND, plan, [node.inputs[0], values], [result])
+        if node.name in ("neg", "mul", "div"):
+            factor = -1 if node.name == "neg" else node.other_operand(node.inputs[0])
+            if not (isinstance(factor, int | float) and factor):
+                break
+            gain *= 1 / factor if node.name == "div" else factor
+    plan = Regression(None, False, 1.0, result.shape, per_pixel)
+    return Swap(_KIND, plan, [logits, values], [result])

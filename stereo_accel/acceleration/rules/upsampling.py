@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stereo_accel import ops
 from stereo_accel.acceleration.graph import Graph, Node, Value
-from stereo_accel.acceleration.swap import VIEWS, Swap, backwards, next_node, onwards, other_operand
+from stereo_accel.acceleration.swap import VIEWS, Swap
 from stereo_accel.kernels.disparity.convex_upsample.op import LARGEST_FACTOR, MOST_CHANNELS
 
 
@@ -27,18 +27,18 @@ class Upsampling(NamedTuple):
 def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap]:
     for unfold in graph.named("unfold"):
         coarse = unfold.inputs[0]
-        neighbours = onwards(unfold.outputs[0], VIEWS | {"interpolate"})[-1]
+        neighbours = unfold.outputs[0].onwards(VIEWS | {"interpolate"})[-1]
         if coarse.ndim != 4 or not 0 < coarse.shape[1] <= MOST_CHANNELS:
             continue
-        product = next_node(neighbours, "mul")
-        total = product and next_node(product.outputs[0], "sum")
-        shares = product and other_operand(product, neighbours)
+        product = neighbours.next_node("mul")
+        total = product and product.outputs[0].next_node("sum")
+        shares = product and product.other_operand(neighbours)
         if total is None or not isinstance(shares, Value):
             continue
         batch, _, height, width = coarse.shape
         factor = math.isqrt(math.prod(total.outputs[0].shape) // max(math.prod(coarse.shape), 1))
         size = factor * height, factor * width
-        results = onwards(total.outputs[0], VIEWS | {"pixel_shuffle"})
+        results = total.outputs[0].onwards(VIEWS | {"pixel_shuffle"})
         fine = next((value for value in results if value.shape[-2:] == size), None)
         shapes = (batch, 9, *size), (batch, 9 * factor**2, height, width)
         weights, normalised = _weights(shares, *shapes)
@@ -47,7 +47,7 @@ def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap]:
         # Our operator multiplies by the factor, which most callers have just done themselves.
         source, gain = coarse, 1 / factor
         if (node := coarse.node) and coarse.only_user and not node.has_effect:
-            scaled = node.name == "mul" and other_operand(node, node.inputs[0]) == factor
+            scaled = node.name == "mul" and node.other_operand(node.inputs[0]) == factor
             source, gain = (node.inputs[0], 1.0) if scaled else (source, gain)
         kind = "context upsampling" if weights.shape[1] == 9 else "convex upsampling"
         plan = Upsampling(factor, normalised, gain, fine.shape)
@@ -59,7 +59,7 @@ def _weights(shares: Value, *shapes: tuple[int, ...]) -> tuple[Value | None, boo
     has been through its softmax."""
     best: tuple[Value | None, bool] = None, True
     softmaxes = 0
-    for value in backwards(shares, VIEWS | {"softmax"}):
+    for value in shares.backwards(VIEWS | {"softmax"}):
         if value.shape in shapes and (best[0] is None or (best[1] and softmaxes == 1)):
             best = value, softmaxes == 0
         if value.only_user is None:

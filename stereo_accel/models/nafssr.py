@@ -10,14 +10,7 @@ from stereo_accel.kernels.runtime.precision import at_least_float32
 from stereo_accel.kernels.runtime.private import has_global_hooks
 from stereo_accel.kernels.runtime.recording import replayed
 from stereo_accel.nn.naf import LocalPool, Queries, Window, checked_window
-from stereo_accel.nn.naf_body import (
-    Body,
-    Stage,
-    StochasticDepth,
-    call_on_views,
-    consistency_of,
-    run_on_joined_views,
-)
+from stereo_accel.nn.naf_body import Body, Stage, StochasticDepth, call_on_views, consistency_of
 from stereo_accel.nn.pairs import join_views, split_views
 from stereo_accel.nn.stock import is_plain
 
@@ -130,5 +123,5 @@ class NAFSSR(nn.Module):
         both = intro(images.to((intro.weight if first is None else first).dtype))
         # The body may work in the first layer's result only if nobody else has seen that.
         if is_plain(intro, nn.Conv2d) and is_plain(body, Body) and not has_global_hooks():
-            return run_on_joined_views(body.steps(queries), both, queries)
+            return body.on_joined_views(both, queries)
         return join_views(*call_on_views(body, *split_views(both), queries))

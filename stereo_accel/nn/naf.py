@@ -1,6 +1,5 @@
 """NAFSSR's two blocks, with the published parameter names and call signatures."""
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -166,16 +165,6 @@ class SCAM(nn.Module):
         if queries is not None:
             queries.append(Queries(pair[0], pair[1]))
         return views
-
-
-def block_weights(block: nn.Module) -> list[Tensor]:
-    """The tensors of our NAFBlock, or of any module with the published names, edited or not."""
-    return list(attrgetter(*BLOCK_TENSORS)(block))
-
-
-def fusion_weights(scam: nn.Module) -> list[Tensor]:
-    """The tensors of our SCAM, or of any module with the published names, edited or not."""
-    return list(attrgetter(*SCAM_TENSORS)(scam))
 
 
 def checked_window(window: Window) -> Window:

@@ -1,7 +1,6 @@
 """NAFSSR's body: stages of a NAFBlock and a SCAM, of which unedited neighbours run as one chain."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +23,8 @@ class Link(NamedTuple):
 
     block: Sequence[Tensor]
     fusion: Sequence[Tensor]
-    window: Window = None
-    gain: float = 1.0  # scales the stage's update
-    drop_rate: float = 0.0  # the chance that it is skipped, drawn on the device
-
-
-Step = Link | Callable[[Tensor, Tensor], Pair]
+    window: Window
+    drop_rate: float
 
 
 class Stage(nn.Module):
@@ -83,40 +78,22 @@ class Body(nn.Sequential):
     def forward(  # type: ignore[override]
         self, left: Tensor, right: Tensor, *, queries: list[Queries] | None = None
     ) -> Pair:
-        return run_body(self.steps(queries), left, right, queries)
+        check_rank("BCHW", left=left, right=right)
+        check_alike(left=left, right=right)
+        return split_views(self.on_joined_views(join_views(left, right), queries), left)
 
-    def steps(self, queries: list[Queries] | None) -> list[Step]:
-        return [_link(stage) or partial(call_on_views, stage, queries=queries) for stage in self]
-
-
-def run_body(
-    stages: Sequence[Step], left: Tensor, right: Tensor, queries: list[Queries] | None = None
-) -> Pair:
-    """Run `stages` on a pair of `[B, C, H, W]` features, each run of like links as one chain.
-
-    An edited stage is a function of both views. The links' queries are appended to `queries`.
-    """
-    check_rank("BCHW", left=left, right=right)
-    check_alike(left=left, right=right)
-    views = left, right
-    for run in _runs(stages):
-        if isinstance(run, list):
-            views = split_views(_chain(run, join_views(*views), queries), views[0])
-        else:
-            views = run(*views)
-    return views
-
-
-def run_on_joined_views(
-    stages: Sequence[Step], both: Tensor, queries: list[Queries] | None
-) -> Tensor:
-    """`run_body` on the result of `join_views`, which may be overwritten."""
-    for run in _runs(stages):
-        if isinstance(run, list):
-            both = _chain(run, both, queries)
-        else:
-            both = join_views(*run(*split_views(both)))
-    return both
+    def on_joined_views(self, both: Tensor, queries: list[Queries] | None) -> Tensor:
+        """`forward` on the result of `join_views`, which may be overwritten."""
+        links: list[Link] = []  # unedited neighbours with the same settings
+        for stage in self:
+            link = _link(stage)
+            if links and (link is None or link[2:] != links[0][2:]):
+                both, links = _chain(links, both, queries), []
+            if link is None:
+                both = join_views(*call_on_views(stage, *split_views(both), queries))
+            else:
+                links.append(link)
+        return _chain(links, both, queries) if links else both
 
 
 def consistency_of(queries: Sequence[Queries], left: Tensor, right: Tensor) -> Tensor:
@@ -144,32 +121,15 @@ def _link(wrapper: Any) -> Link | None:
     if block_tensors is None or fusion_tensors is None:
         return None
     rate = wrapper.drop_rate if wrapper.training else 0.0
-    return Link(block_tensors, fusion_tensors, block.pool_window, 1 / (1 - rate), rate)
-
-
-def _runs(stages: Sequence[Step]) -> list[Any]:
-    """Lists of neighbouring links with the same settings, and the edited stages between them."""
-    runs: list[Any] = []
-    for stage in stages:
-        if not isinstance(stage, Link):
-            runs.append(stage)
-        elif runs and isinstance(runs[-1], list) and runs[-1][0][2:] == stage[2:]:
-            runs[-1].append(stage)
-        else:
-            runs.append([stage])
-    return runs
+    return Link(block_tensors, fusion_tensors, block.pool_window, rate)
 
 
 def _chain(links: list[Link], both: Tensor, queries: list[Queries] | None) -> Tensor:
-    _, _, window, gain, drop_rate = links[0]
+    _, _, window, drop_rate = links[0]
     kept = gains = None
     if drop_rate:
         kept = _draw(len(links), drop_rate, both.device)
-        gains = kept.to(torch.promote_types(both.dtype, kept.dtype)) * gain
-    elif gain != 1:
-        gains = both.new_full(
-            [len(links)], gain, dtype=torch.promote_types(both.dtype, torch.float32)
-        )
+        gains = kept.to(torch.promote_types(both.dtype, kept.dtype)) / (1 - drop_rate)
     both, pair = naf_chain(
         both,
         [link.block for link in links],

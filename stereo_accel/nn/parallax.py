@@ -1,6 +1,6 @@
 """Parallax attention with valid masks: PASSRnet's PAM and iPASSR's biPAM."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -79,12 +79,25 @@ class ParallaxAttention(nn.Module):
         if not self.bidirectional:
             if matching_left is not None or matching_right is not None:
                 raise ValueError("matching features need ParallaxAttention(bidirectional=True)")
-            return pam(self, left, right, pam_projections(self, left, right))
+            return self._merge_into_left(left, right)
         if matching_left is None or matching_right is None:
             raise ValueError("biPAM needs matching_left and matching_right")
         check_views(matching_left, matching_right, LEVELS * self.channels)
         check_alike(channels=False, dtype=False, left=left, matching_left=matching_left)
-        return bipam(left, right, *bipam_projections(self, matching_left, matching_right))
+        queries = (
+            self.bq(self.rb(self.bn(matching_left))),
+            self.bs(self.rb(self.bn(matching_right))),
+        )
+        return _merge_both(left, right, *(query - query.mean(3, keepdim=True) for query in queries))
+
+    def _merge_into_left(self, left: Tensor, right: Tensor) -> Parallax:
+        own, other = self.rb(left), self.rb(right)
+        query, key = self.b1(own), self.b2(other)
+        valid = valid_mask(attention_received(self.b1(other), self.b2(own), 1.0))
+        valid = valid[:, None].to(left.dtype)
+        warped = epipolar_attention(query, key, self.b3(right), scale=1.0)
+        fused = self.fusion(torch.cat(autocast(warped, left, valid), 1))
+        return Parallax(in_layout_of(left, fused), None, valid, None)
 
 
 class _Residual(nn.Module):
@@ -99,31 +112,7 @@ class _Residual(nn.Module):
         return x + self.body(x)
 
 
-def pam_projections(layers: Any, left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Each view's queries, with the other view's keys."""
-    left, right = layers.rb(left), layers.rb(right)
-    return [(layers.b1(left), layers.b2(right)), (layers.b1(right), layers.b2(left))]
-
-
-def pam_mask(query: Tensor, key: Tensor) -> Tensor:
-    """Which of the keys' pixels the queries attend to."""
-    return valid_mask(attention_received(query, key, 1.0))[:, None]
-
-
-def pam(layers: Any, left: Tensor, right: Tensor, scored: list[tuple[Tensor, Tensor]]) -> Parallax:
-    valid = pam_mask(*scored[1]).to(left.dtype)
-    warped = epipolar_attention(*scored[0], layers.b3(right), scale=1.0)
-    fused = layers.fusion(torch.cat(autocast(warped, left, valid), 1))
-    return Parallax(in_layout_of(left, fused), None, valid, None)
-
-
-def bipam_projections(layers: Any, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Both views' queries, each less the mean of its row."""
-    left, right = layers.bq(layers.rb(layers.bn(left))), layers.bs(layers.rb(layers.bn(right)))
-    return left - left.mean(3, keepdim=True), right - right.mean(3, keepdim=True)
-
-
-def bipam(left: Tensor, right: Tensor, query_left: Tensor, query_right: Tensor) -> Parallax:
+def _merge_both(left: Tensor, right: Tensor, query_left: Tensor, query_right: Tensor) -> Parallax:
     if suits_stored_maps(query_left):
         maps = Maps.of(
             as_rows(at_least_float32(query_left)), as_rows(at_least_float32(query_right)), 1.0

@@ -14,10 +14,10 @@ from stereo_accel.kernels.restoration.naf import (
     reference,
 )
 from stereo_accel.kernels.restoration.naf.pooling import window_mean
-from stereo_accel.nn.naf import block_weights, fusion_weights
 from tests.support.parity import (
     DEVICE,
     DTYPES,
+    GPU,
     OperatorLog,
     assert_matches_reference,
     randn,
@@ -37,7 +37,7 @@ class Body(torch.nn.Module):
         self.options = options
 
     def weights(self):
-        return [*map(block_weights, self.blocks)], [*map(fusion_weights, self.fusions)]
+        return [[each.fused_tensors() for each in kind] for kind in (self.blocks, self.fusions)]
 
     def forward(self, x):
         return naf_chain(x, *self.weights(), **self.options)
@@ -124,6 +124,23 @@ def test_inference_in_place_or_not(shape, depth, window, dtype, monkeypatch):
             body.options["overwrite"] = True
             assert torch.equal(body(x)[0], out)
     assert log.names == ["naf_chain", "naf_chain_in_place"]
+
+
+@pytest.mark.filterwarnings("ignore:overflow")  # NumPy's, in the pass that is then repeated
+@pytest.mark.parametrize("folded_keys", [False, True])
+@pytest.mark.parametrize("score", [-400, -70, -45, 45, 70, 400])
+def test_scores_beyond_the_range_of_a_softmax_without_a_maximum(score, folded_keys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", folded_keys)
+    body, x = randomised(Body(16, 1)), randn(2, 16, 2, 21)
+    x[:, 0] += 40  # so every pixel's first channel is nearly 4 after LayerNorm
+    scam = body.fusions[0]
+    with torch.no_grad():
+        scam.norm_r.weight[0], scam.r_proj1.weight[0, 0], scam.l_proj1.bias[0] = 1, 1, score
+        with sa.backend("kernel"):
+            ours = body(x)[0]
+        with sa.backend("reference"):
+            error = relative_error(ours, body.double()(x.double())[0])
+    assert error < (3e-3 if folded_keys and GPU else 1e-5)
 
 
 def test_a_chain_of_blocks_alone_adds_its_partial_sums_in_groups(monkeypatch):

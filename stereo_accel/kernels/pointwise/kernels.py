@@ -133,24 +133,17 @@ def project_backward(
     is the gradient that enters a block, when only `gain` times that block's update counts.
     """
     channels = x.shape[-1]
-    d_outside_left, d_outside_right = d_outside or (None, None)
-    d_block_high, d_block_low = d_block or (None, None)
     _project_backward(
         x=x,
         matrices=matrices,
         d_planes=d_planes,
-        d_planes_out=d_planes if d_outside else None,
-        d_outside_left=d_outside_left,
-        d_outside_right=d_outside_right,
-        d_residual=d_residual.high,
-        d_residual_low=d_residual.low,
+        d_outside=tuple(d_outside) or None,
+        d_residual=d_residual,
         d_normal=d_normal,
         d_direct=d_direct,
         gain=gain,
-        d_block=d_block_high,
-        d_block_low=d_block_low,
-        d_x=d_x.high,
-        d_x_low=d_x.low,
+        d_block=d_block,
+        d_x=d_x,
         normal_out=normal,
         length=x.numel() // channels // views,
         views=views,
@@ -162,23 +155,6 @@ def project_backward(
     )
 
 
-def layer_gradients(
-    grads: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-    out: Tensor,
-    precision: str,
-    gain: Tensor | None = None,
-) -> None:
-    """Weight and bias gradients of C x C layers, as `[layers, C + 1, C]`, in two launches.
-
-    Programs sum separate runs of pixels and PyTorch adds the runs, so the order is fixed.
-    """
-    runs, _ = split_pixels(grads[0].numel() // out.shape[-1], SHORTEST_RUN, len(grads), out.device)
-    partial = out.new_empty((runs, 1, *out.shape))
-    partial_layer_gradients(grads, inputs, partial, precision, gain)
-    torch.sum(partial, (0, 1), out=out)
-
-
 def partial_layer_gradients(
     grads: Sequence[Tensor],
     inputs: Sequence[Tensor],
@@ -186,7 +162,11 @@ def partial_layer_gradients(
     precision: str,
     gain: Tensor | None = None,
 ) -> None:
-    """Fill `[runs, views, layers, C + 1, C]`, where a view is an equal part of the batch."""
+    """Weight and bias gradients of C x C layers, as `[runs, views, layers, C + 1, C]`.
+
+    Each program sums one run of pixels, in one of `views` equal parts of the batch. The caller adds
+    the runs, so the order of addition is fixed.
+    """
     runs, views, _, _, channels = partial.shape
     _layer_gradients(
         partial=partial,
@@ -243,25 +223,21 @@ def _project(
 @triton_kernel(
     candidates=streaming_tiles,
     programs=lambda views, length, BLOCK: views * cdiv(length, BLOCK),
-    writes=("d_planes_out", "d_x", "d_x_low", "normal_out"),
+    writes=("d_x", "normal_out"),
+    updates=("d_planes",),
     skipped_by="gain",
 )
 def _project_backward(
     x: tl.tensor,
     matrices: tl.tensor,
     d_planes: tl.tensor,
-    d_planes_out: "tl.tensor | None",
-    d_outside_left: "tl.tensor | None",
-    d_outside_right: "tl.tensor | None",
-    d_residual: tl.tensor,
-    d_residual_low: "tl.tensor | None",
+    d_outside: "tl.tuple | None",
+    d_residual: tl.tuple,
     d_normal: "tl.tensor | None",
     d_direct: "tl.tensor | None",
     gain: "Unaligned",
-    d_block: "tl.tensor | None",
-    d_block_low: "tl.tensor | None",
-    d_x: tl.tensor,
-    d_x_low: "tl.tensor | None",
+    d_block: "tl.tuple | None",
+    d_x: tl.tuple,
     normal_out: "tl.tensor | None",
     length: tl.int64,
     views: int,
@@ -278,24 +254,21 @@ def _project_backward(
     at = pixel_tile(view, tl.program_id(0) % tiles * BLOCK, length, BLOCK, GROUP)
     if gain is not None and tl.load(gain) == 0:
         if d_block is not None:
-            store_stream(d_x, d_x_low, at, load_stream(d_block, d_block_low, at, C), C)
+            store_stream(d_x, at, load_stream(d_block, at, C), C)
         return
 
-    if d_outside_left is not None:
-        d_outside = d_outside_left
-        if view == 1:
-            d_outside = d_outside_right - length * C
     CHUNKS: tl.constexpr = (C + CHUNK - 1) // CHUNK
     grad = tl.full((BLOCK, side(C)), 0.0, tl.float32)
     for step in tl.range(PLANES * CHUNKS, loop_unroll_factor=2):
         plane, start = step // CHUNKS, step % CHUNKS * CHUNK
         d_plane = load_chunk(d_planes + plane * views * length * C, at, start, CHUNK, C)
-        if d_outside_left is not None:
-            extra = load_chunk(d_outside, at, start, CHUNK, C).to(tl.float32)
+        if d_outside is not None:
+            source = d_outside[0] if view == 0 else d_outside[1] - length * C
+            extra = load_chunk(source, at, start, CHUNK, C).to(tl.float32)
             if gain is not None:
                 extra /= tl.load(gain)
             d_plane = (d_plane + extra).to(d_plane.dtype)
-            store_chunk(d_planes_out, at, start, d_plane, C)
+            store_chunk(d_planes, at, start, d_plane, C)
         outs = start + tl.arange(0, CHUNK)
         matrix = load_matrix(matrices + (view * PLANES + plane) * C * C, outs, c, C, C)
         grad = tl.dot(d_plane, matrix, grad, input_precision=PRECISION)
@@ -305,10 +278,10 @@ def _project_backward(
     if normal_out is not None:
         store_tile(normal_out, at, normal, C)
     grad = normalise_backward(grad, normal, inverse_deviation, C)
-    grad += load_stream(d_residual, d_residual_low, at, C)
+    grad += load_stream(d_residual, at, C)
     if d_direct is not None:
         grad += load_tile(d_direct, at, C)
-    store_stream(d_x, d_x_low, at, blended(grad, gain, d_block, d_block_low, at, C), C)
+    store_stream(d_x, at, blended(grad, gain, d_block, at, C), C)
 
 
 def _gradient_tiles(C: int, grads: tuple[Tensor, ...]) -> list[Tile]:

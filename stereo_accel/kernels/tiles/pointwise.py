@@ -129,10 +129,9 @@ def store_tile(base: tl.tensor, at: tl.tuple, values: tl.tensor, C: tl.constexpr
 
 
 @triton.jit
-def load_stream(
-    high: tl.tensor, low: "tl.tensor | None", at: tl.tuple, C: tl.constexpr
-) -> tl.tensor:
-    """A tile of a residual stream in float32. `low`, if given, extends `high` by 8 bits."""
+def load_stream(stream: tl.tuple, at: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    """A tile of a residual `Stream` in float32."""
+    high, low = stream
     x = load_tile(high, at, C).to(tl.float32)
     if low is not None:
         SHIFT: tl.constexpr = 15 - high.dtype.element_ty.fp_mantissa_width
@@ -144,10 +143,9 @@ def load_stream(
 
 
 @triton.jit
-def store_stream(
-    high: tl.tensor, low: "tl.tensor | None", at: tl.tuple, x: tl.tensor, C: tl.constexpr
-) -> None:
+def store_stream(stream: tl.tuple, at: tl.tuple, x: tl.tensor, C: tl.constexpr) -> None:
     """`low` takes the next 8 bits as they are: read as signed, they undo a rounding up."""
+    high, low = stream
     if low is None:
         store_tile(high, at, x, C)
     else:
@@ -163,16 +161,11 @@ def store_stream(
 
 @triton.jit
 def blended(
-    x: tl.tensor,
-    gain: "tl.tensor | None",
-    before: "tl.tensor | None",
-    before_low: "tl.tensor | None",
-    at: tl.tuple,
-    C: tl.constexpr,
+    x: tl.tensor, gain: "tl.tensor | None", before: "tl.tuple | None", at: tl.tuple, C: tl.constexpr
 ) -> tl.tensor:
     """Scale the change from the stream `before`, if there is one, to `x` by `gain`."""
     if before is not None:
-        start = load_stream(before, before_low, at, C)
+        start = load_stream(before, at, C)
         x = start + tl.load(gain) * (x - start)
     return x
 
@@ -276,20 +269,16 @@ def find_layer(
 
 
 @triton.jit
-def transposed_part(layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A part of a layer's matrix, as `[ins, outs]`."""
-    matrix = layer[0]
-    if len(matrix.shape) == 0:
-        matrix = _load_square(matrix, outs[None, :], ins[:, None], C)
-    return matrix
-
-
-@triton.jit
-def matrix_part(layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if len(layer[0].shape) == 0:
-        matrix = _load_square(layer[0], outs[:, None], ins[None, :], C)
+def matrix_part(
+    layer: tl.tuple, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """A part of a layer's matrix, as `[outs, ins]` or transposed."""
+    if len(layer[0].shape) > 0:
+        matrix = layer[0] if TRANSPOSED else tl.trans(layer[0])
+    elif TRANSPOSED:
+        matrix = _load_square(layer[0], outs[None, :], ins[:, None], C)
     else:
-        matrix = tl.trans(layer[0])
+        matrix = _load_square(layer[0], outs[:, None], ins[None, :], C)
     return matrix
 
 
@@ -298,23 +287,9 @@ def some_outputs(
     x: tl.tensor, layer: tl.tuple, outs: tl.tensor, C: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """The channels `outs` of a layer's result."""
-    matrix = transposed_part(layer, outs, tl.arange(0, side(C)), C)
+    matrix = matrix_part(layer, outs, tl.arange(0, side(C)), C, True)
     bias = load_vector(layer[1], outs, C)
     return tl.dot(x.to(matrix.dtype), matrix, input_precision=PRECISION) + bias
-
-
-@triton.jit
-def add_some_inputs(
-    total: tl.tensor,
-    x: tl.tensor,
-    layer: tl.tuple,
-    ins: tl.tensor,
-    C: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """Add what the input channels `ins`, which `x` holds, give to a layer's result."""
-    matrix = transposed_part(layer, tl.arange(0, side(C)), ins, C)
-    return tl.dot(x.to(matrix.dtype), matrix, total, input_precision=PRECISION)
 
 
 @triton.constexpr_function
@@ -323,44 +298,28 @@ def _doublings(small: int, large: int) -> int:
 
 
 @triton.jit
-def _chunks(x: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
-    """A tile that is in registers, cut into CHUNK columns each."""
-    parts: tl.tuple = (x,)
-    for _ in tl.static_range(_doublings(CHUNK, x.shape[1])):
-        halves: tl.tuple = ()
-        for index in tl.static_range(len(parts)):
-            pair = parts[index].reshape(x.shape[0], 2, parts[index].shape[1] // 2)
-            first, second = tl.split(pair.permute(0, 2, 1))
-            halves += (first, second)
-        parts = halves
-    return parts
-
-
-@triton.jit
-def add_all_inputs(
+def add_product(
     total: tl.tensor,
     x: tl.tensor,
     layer: tl.tuple,
     C: tl.constexpr,
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
+    BACKWARD: tl.constexpr = False,
 ) -> tl.tensor:
-    """`add_some_inputs` for each chunk of a tile that is in registers."""
-    parts = _chunks(x, CHUNK)
+    """Add `x @ W.T`, or with BACKWARD `x @ W`, taking CHUNK columns of `x` at a time."""
+    parts: tl.tuple = (x,)
+    for _ in tl.static_range(_doublings(CHUNK, side(C))):
+        halves: tl.tuple = ()
+        for index in tl.static_range(len(parts)):
+            pair = parts[index].reshape(x.shape[0], 2, parts[index].shape[1] // 2)
+            first, second = tl.split(pair.permute(0, 2, 1))
+            halves += (first, second)
+        parts = halves
     for index in tl.static_range((C + CHUNK - 1) // CHUNK):
-        ins = index * CHUNK + tl.arange(0, CHUNK)
-        total = add_some_inputs(total, parts[index], layer, ins, C, PRECISION)
-    return total
-
-
-@triton.jit
-def input_gradient(
-    grad: tl.tensor, layer: tl.tuple, C: tl.constexpr, PRECISION: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
-    """The gradient of a layer's input, from CHUNK rows of its matrix at a time."""
-    parts, total = _chunks(grad, CHUNK), tl.full(grad.shape, 0.0, tl.float32)
-    for index in tl.static_range((C + CHUNK - 1) // CHUNK):
-        matrix = matrix_part(layer, index * CHUNK + tl.arange(0, CHUNK), tl.arange(0, side(C)), C)
+        some, every = index * CHUNK + tl.arange(0, CHUNK), tl.arange(0, side(C))
+        outs, ins = (some, every) if BACKWARD else (every, some)
+        matrix = matrix_part(layer, outs, ins, C, not BACKWARD)
         total = tl.dot(parts[index], matrix, total, input_precision=PRECISION)
     return total
 

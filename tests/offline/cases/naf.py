@@ -5,7 +5,6 @@ import torch
 import stereo_accel as sa
 from stereo_accel.kernels.restoration.naf import naf_chain
 from stereo_accel.models.nafssr import SIZES
-from stereo_accel.nn.naf import block_weights, fusion_weights
 from tests.offline.cases import backpropagate, features
 
 BF16 = torch.bfloat16
@@ -15,7 +14,7 @@ def chain(channels, dtype, *, depth=3, window=None, gains=None, inference=False,
     """Three blocks have every variant of a kernel: the first, a middle one and the last."""
     layers = sa.nn.NAFBlock(channels), sa.nn.SCAM(channels)
     block, scam = (layer.to(torch.float32 if autocast else dtype) for layer in layers)
-    weights = [block_weights(block)] * depth, [fusion_weights(scam)] * depth
+    weights = [block.fused_tensors()] * depth, [scam.fused_tensors()] * depth
     x = features(2, channels, 4, 8, dtype=dtype)
     with torch.set_grad_enabled(not inference), torch.autocast("cpu", BF16, enabled=autocast):
         options = {"window": window, "gains": gains, "return_queries": gains is not None}

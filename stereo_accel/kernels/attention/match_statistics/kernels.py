@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
-from stereo_accel.kernels.tiles.attention import LOG2_E, find_tile
+from stereo_accel.kernels.tiles.attention import LOG2_E, attend, find_tile
 from stereo_accel.kernels.tiles.pointwise import load_tile, store_tile
 
 
@@ -53,13 +53,6 @@ def _shifted(tile: tl.tuple, dy: "tl.tensor | int", dx: "tl.tensor | int") -> tl
 
 
 @triton.jit
-def _scores(
-    own: tl.tensor, other: tl.tensor, scale: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
-    return tl.dot(own, tl.trans(other), input_precision=PRECISION) * (scale * LOG2_E)
-
-
-@triton.jit
 def _maps(
     sides: tl.tuple,
     here: tl.tuple,
@@ -69,12 +62,12 @@ def _maps(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """`paid` and `received` between two tiles of pixels, and which pairs are real."""
-    own, other, own_logsumexp, other_logsumexp = sides
-    scores = _scores(load_tile(own, here, C), load_tile(other, there, C), scale, PRECISION)
+    own, other = load_tile(sides[0], here, C), load_tile(sides[1], there, C)
+    scores = tl.dot(own, tl.trans(other), input_precision=PRECISION) * (scale * LOG2_E)
     real = here[1][:, None] & there[1][None, :]
     scores = tl.where(real, scores, float("-inf"))
-    paid = tl.exp2(scores - _row(own_logsumexp, here))
-    return paid, tl.exp2(scores - _column(other_logsumexp, there)), real
+    paid = tl.exp2(scores - _row(sides[2], here))
+    return paid, tl.exp2(scores - _column(sides[3], there)), real
 
 
 @triton.jit
@@ -133,16 +126,12 @@ def log_sum_exps(
 ) -> None:
     tile, sides, _, _ = _find_view(left, right, logsumexp, height, width, pixels, BLOCK)
     here = _shifted(tile, 0, 0)
-    query = load_tile(sides[0], here, C)
-    peak, mass = tl.full((BLOCK,), -3e38, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
-    for first in range(0, _partners(kept, tile), BLOCK):
-        there = _shifted(_partner(tile, first, BLOCK), 0, 0)
-        scores = _scores(query, load_tile(sides[1], there, C), scale, PRECISION)
-        scores = tl.where(there[1][None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        mass = mass * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(scores - new_peak[:, None]), 1)
-        peak = new_peak
-    tl.store(sides[2] + here[0], peak + tl.log2(tl.where(mass == 0, 1.0, mass)), here[1])
+    query, span = load_tile(sides[0], here, C), (1, _partners(kept, tile), width)
+    # The compiler drops the average, which is not used.
+    _, sums = attend(
+        query, sides[1], None, tile[0], span, 0, scale, C, 0, BLOCK, PRECISION, C, C, C
+    )
+    tl.store(sides[2] + here[0], sums, here[1])
 
 
 @triton_kernel(candidates=_tiles, programs=_programs, writes=("statistics",))

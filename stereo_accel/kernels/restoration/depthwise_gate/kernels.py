@@ -17,7 +17,6 @@ from torch import Tensor
 
 from stereo_accel.kernels.runtime.card import multiprocessors
 from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, triton_kernel
-from stereo_accel.kernels.runtime.layout import pixel_stride
 from stereo_accel.kernels.tiles.pointwise import load_vector
 
 # The threads across a strip, and the neighbouring pixels of each.
@@ -40,10 +39,6 @@ class Gate:
         self.image_strips = cdiv(height, self._rows) * across
         self.backward_strips = batch * cdiv(height, self._backward_rows) * across
 
-    @staticmethod
-    def of(half: Tensor) -> "Gate":
-        return Gate(half, pixel_stride(half, -1))
-
     def forward(
         self,
         halves: Sequence[Tensor],
@@ -54,8 +49,7 @@ class Gate:
     ) -> None:
         """Fill `out`, and `sums`, `[B, image_strips, C]`, with each strip's total."""
         _gate(
-            first_half=halves[0],
-            second_half=halves[1],
+            halves=tuple(halves),
             taps=taps,
             out=out,
             sums=sums,
@@ -80,13 +74,11 @@ class Gate:
         `image_grad`, `[B, C]`, is added to the gradient of every pixel of its image.
         """
         _gate_backward(
-            own=halves[0],
-            other=halves[1],
+            halves=tuple(halves),
             taps=taps,
             grad=grad,
             image_grad=image_grad,
-            d_own=d_halves[0],
-            d_other=d_halves[1],
+            d_halves=tuple(d_halves),
             partial=d_taps,
             rows=self._backward_rows,
             strips=self.backward_strips,
@@ -195,8 +187,7 @@ def _convolve(row: tl.tuple, k: tl.tuple, pending: tl.tuple) -> tl.tuple:
     skipped_by="gain",
 )
 def _gate(
-    first_half: tl.tensor,
-    second_half: tl.tensor,
+    halves: tl.tuple,
     taps: tl.tensor,
     out: tl.tensor,
     sums: "tl.tensor | None",
@@ -217,8 +208,8 @@ def _gate(
     b_pending, total = a_pending, tl.full((THREADS, LANES), 0.0, tl.float32)
     for y in range(first - 1, stop + 1):
         row, exists = image * height + y, (y >= 0) & (y < height)
-        a = _load_row(first_half, row, exists, place, STRIDE, 1)
-        b = _load_row(second_half, row, exists, place, STRIDE, 1)
+        a = _load_row(halves[0], row, exists, place, STRIDE, 1)
+        b = _load_row(halves[1], row, exists, place, STRIDE, 1)
         a_done, a_pending = _convolve(a, a_taps, a_pending)
         b_done, b_pending = _convolve(b, b_taps, b_pending)
         pointers = _row_pointers(out, row - 1, place, C)
@@ -234,18 +225,16 @@ def _gate(
 @triton_kernel(
     candidates=_tiles,
     programs=lambda strips, C, LANES: 2 * strips * cdiv(C, LANES),
-    writes=("d_own", "d_other"),
+    writes=("d_halves",),
     sums=("partial",),
     skipped_by="gain",
 )
 def _gate_backward(
-    own: tl.tensor,
-    other: tl.tensor,
+    halves: tl.tuple,
     taps: tl.tensor,
     grad: tl.tensor,
     image_grad: "tl.tensor | None",
-    d_own: tl.tensor,
-    d_other: tl.tensor,
+    d_halves: tl.tuple,
     partial: tl.tensor,
     gain: "Unaligned",
     height: int,
@@ -262,8 +251,9 @@ def _gate_backward(
     if gain is not None and tl.load(gain) == 0:
         return
     half, program = tl.program_id(0) % 2, tl.program_id(0) // 2
+    own, other, d_own = halves[0], halves[1], d_halves[0]
     if half == 1:
-        own, other, d_own = other, own, d_other
+        own, other, d_own = other, own, d_halves[1]
     strip, image, first, stop, place = _find_strip(program, height, width, rows, C, LANES)
     c = place[1]
     k, other_taps = _load_taps(taps + half * C, c, C), _load_taps(taps + (1 - half) * C, c, C)

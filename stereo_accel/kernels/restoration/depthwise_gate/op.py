@@ -7,39 +7,34 @@ import torch
 from torch import Tensor
 
 from stereo_accel.kernels.runtime.layout import empty_channels_last
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op, save, saved
+
+kernels = LazyModule(f"{__package__}.kernels")
 
 
-def pack_taps(weight: Tensor, bias: Tensor) -> Tensor:
-    """`[..., 2C, 1, 3, 3]` weights and their biases as `[..., 10, 2C]` in float32."""
-    return torch.cat([weight.flatten(-3).mT, bias.unsqueeze(-2)], -2).float().contiguous()
+def pack_taps(weight: Any, bias: Tensor) -> Tensor:
+    """`[..., 2C, 9]` weights and their biases as `[..., 10, 2C]` in float32."""
+    return torch.cat([weight.mT, bias.unsqueeze(-2)], -2).float().contiguous()
 
 
-@kernel_op
+@kernel_op(flops=lambda x, _: 18 * math.prod(x))
 def depthwise_gate(x: Tensor, taps: Tensor) -> Tensor:
-    from stereo_accel.kernels.restoration.depthwise_gate.kernels import Gate
-
     out, halves = _output(x, taps), _dense(x).chunk(2, 3)
-    Gate.of(halves[0]).forward(halves, taps, _dense(out))
+    kernels.Gate(halves[0], x.shape[1]).forward(halves, taps, _dense(out))
     return out
 
 
-@kernel_op
+@kernel_op(flops=lambda _, x, __: 36 * math.prod(x))
 def depthwise_gate_backward(grad: Tensor, x: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
-    from stereo_accel.kernels.restoration.depthwise_gate.kernels import Gate
-
-    d_x, d_taps = _gradients(grad, x, taps)
-    halves, grad = _dense(x).chunk(2, 3), _dense(grad)
-    gate = Gate.of(halves[0])
+    (d_x, d_taps), halves = _gradients(grad, x, taps), _dense(x).chunk(2, 3)
+    gate = kernels.Gate(halves[0], x.shape[1])
     partial = taps.new_empty((gate.backward_strips, *taps.shape))
-    gate.backward(halves, taps, grad, _dense(d_x).chunk(2, 3), partial)
-    torch.sum(partial, 0, out=d_taps)
-    return d_x, d_taps
+    gate.backward(halves, taps, _dense(grad), _dense(d_x).chunk(2, 3), partial)
+    return d_x, torch.sum(partial, 0, out=d_taps)
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    pixels = tensor.permute(0, 2, 3, 1).contiguous()
-    return pixels.flatten().view(pixels.shape)  # with plain strides on sides of 1 too
+    return tensor.permute(0, 2, 3, 1).contiguous()
 
 
 @depthwise_gate.register_fake
@@ -59,5 +54,3 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 depthwise_gate.register_autograd(
     lambda ctx, grad: depthwise_gate_backward(grad, *saved(ctx)), setup_context=_save
 )
-flop_formula("depthwise_gate")(lambda x, taps, **_: 18 * math.prod(x))
-flop_formula("depthwise_gate_backward")(lambda grad, x, taps, **_: 36 * math.prod(x))

@@ -14,9 +14,16 @@ from torch import Tensor
 from stereo_accel.kernels.pointwise.kernels import Stream, project
 from stereo_accel.kernels.restoration.depthwise_gate.kernels import Gate
 from stereo_accel.kernels.restoration.naf import kernels
-from stereo_accel.kernels.restoration.naf.folding import Folded, channel_group, fold_tables
+from stereo_accel.kernels.restoration.naf.folding import Folded, channel_group, depthwise_taps, fold
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
-from stereo_accel.kernels.restoration.naf.weights import EPS, QUERY, Parameters
+from stereo_accel.kernels.restoration.naf.weights import (
+    BLOCK,
+    EPS,
+    QUERY,
+    SCAM,
+    Parameters,
+    by_kind,
+)
 from stereo_accel.kernels.runtime.precision import dot_precision
 from stereo_accel.kernels.runtime.recording import recorded
 
@@ -67,8 +74,8 @@ class Chain:
         self.x, self.window, self.dtype, self.shape = x, window, dtype, tuple(x.shape)
         self.batch, self.height, self.width, self.channels = self.shape
         self.precision = dot_precision(dtype, convolution=True)
-        self.score_precision = dot_precision(dtype)
         self.group = channel_group(self.channels, dtype)
+        self.constants = {"C": self.channels, "GROUP": self.group, "PRECISION": self.precision}
         self.gate = Gate(x, self.channels)
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -126,7 +133,8 @@ def _allocate(
         expanded = x.new_empty((2, *shape), dtype=dtype)
     if parameters.blocks and not training:
         gated = x.new_empty(shape, dtype=dtype)
-    if staged and not saves_queries and dtype != FLOAT:
+    # Three TF32 products need the queries in memory, as they would not fit in registers.
+    if staged and not saves_queries and dot_precision(dtype, convolution=True) != "tf32x3":
         key_scales = x.new_empty(shape[:3], dtype=FLOAT)
     elif parameters.fusions and not saves_queries:
         queries = x.new_empty(shape, dtype=dtype)
@@ -149,7 +157,9 @@ def _run_stages(
 ) -> None:
     """The stages from `first` to `stop`. `tables` also have the block after those, if any."""
     buffers, saved = Buffers(*memory), Saved(*stacks).by_block(depth)
-    blocks, fusions = fold_tables(tables, dtype, fold_keys=buffers.key_scales is not None)
+    of_blocks, of_fusions = by_kind(tables)
+    blocks, taps = fold(BLOCK, of_blocks, dtype), depthwise_taps(of_blocks)
+    fusions = fold(SCAM, of_fusions, dtype, fold_keys=buffers.key_scales is not None)
     factors = (None,) * depth if gains is None else gains.unbind()
     stages = _Stages(x, window, dtype, buffers, pools_globally=bool(blocks) and not window)
     for place, index in enumerate(range(first, stop)):
@@ -157,15 +167,15 @@ def _run_stages(
         before = Stream(x) if index == 0 else stages.stream_after(saved[index - 1])
         out = Stream(buffers.out) if last else stages.stream_after(kept)
         if blocks and (index == 0 or not fusions):  # otherwise the SCAM before has done this
-            stages.project(before.high, *blocks[place][:2], buffers.expanded)
+            stages.project(before.high, *blocks[place], buffers.expanded)
         if not fusions:
-            stages.block(blocks[place], None, before, out, kept, None)
+            stages.block(blocks[place], taps[place], None, before, out, kept, None)
         elif not blocks:
             stages.queries_from(before.high, fusions[place], kept)
             stages.scam(fusions[place], None, before, before, out, kept, None)
         else:
             mixed = Stream(_kept_or(kept.mixed, buffers.gated), buffers.mixed_low)
-            stages.block(blocks[place], fusions[place], before, mixed, kept, gain)
+            stages.block(blocks[place], taps[place], fusions[place], before, mixed, kept, gain)
             following = None if last else blocks[place + 1]
             stages.scam(fusions[place], following, before, mixed, out, kept, gain)
 
@@ -191,8 +201,10 @@ class _Stages(Chain):
         for layer, (pixels, query) in enumerate(views, QUERY):
             self.project(pixels, fusion.matrices[layer], fusion.biases[layer], query[None])
 
-    def _queries(self, kept: Saved) -> Sequence[Any]:
-        return kept[:2] if self.buffers.queries is None else self.buffers.queries.chunk(2)
+    def _queries(self, kept: Saved) -> Any:
+        if self.buffers.queries is not None:
+            return self.buffers.queries.chunk(2)
+        return None if kept.query_left is None else kept[:2]
 
     def _pool(self, block: Folded, gated: Tensor, kept: Saved, gain: Tensor | None) -> Tensor:
         """Channel attention, from the means down each column or else from each image's mean."""
@@ -219,6 +231,7 @@ class _Stages(Chain):
     def block(
         self,
         block: Folded,
+        taps: Tensor,
         fusion: Folded | None,
         x: Stream,
         out: Stream,
@@ -231,23 +244,17 @@ class _Stages(Chain):
             self.window,
             _kept_or(kept.gated, self.buffers.gated),
         )
-        self.gate.forward(self.buffers.expanded.unbind(), block.taps, gated, self.sums, gain)
+        self.gate.forward(self.buffers.expanded.unbind(), taps, gated, self.sums, gain)
         pooled = self._pool(block, gated, kept, gain)
-        queries = self._queries(kept) if fusion else (None, None)
         kernels.mix(
-            x=x.high,
-            x_low=x.low,
+            x=x,
             gated=gated,
             image_gains=None if window else pooled,
             column_means=pooled if window else None,
-            matrices=block.matrices,
-            biases=block.biases,
-            out=out.high,
-            out_low=out.low,
-            fusion_matrices=fusion and fusion.matrices,
-            fusion_biases=fusion and fusion.biases,
-            query_left=queries[0],
-            query_right=queries[1],
+            layers=block,
+            out=out,
+            fusion=fusion,
+            queries=self._queries(kept),
             key_scales=self.buffers.key_scales,
             gain=gain,
             lines=self.batch // views * (self.height if window else 1),
@@ -255,10 +262,8 @@ class _Stages(Chain):
             height=self.height,
             tall=min(window[0], self.height) if window else 0,
             wide=min(window[1], self.width) if window else 0,
-            C=self.channels,
-            GROUP=self.group,
             VIEWS=views,
-            PRECISION=self.precision,
+            **self.constants,
         )
 
     def scam(
@@ -272,31 +277,23 @@ class _Stages(Chain):
         gain: Tensor | None,
     ) -> None:
         """The rest of a SCAM, and the first layer of the `following` NAFBlock."""
-        queries = self._queries(kept)
+        folded_keys = self.buffers.key_scales is not None  # the scores then contain convolutions
         kernels.fuse_views(
-            x=x.high,
-            x_low=x.low,
-            query_left=queries[0],
-            query_right=queries[1],
+            x=x,
+            queries=self._queries(kept),
             key_scales=self.buffers.key_scales,
-            matrices=fusion.matrices,
-            biases=fusion.biases,
+            layers=fusion,
             gain=gain,
-            before=None if gain is None else before.high,
-            before_low=None if gain is None else before.low,
-            out=out.high,
-            out_low=out.low,
+            before=None if gain is None else before,
+            out=out,
             average_out=kept.averages,
             logsumexp=kept.logsumexp,
-            next_matrices=following and following.matrices,
-            next_biases=following and following.biases,
+            following=following,
             expanded=following and self.buffers.expanded,
             lines=self.batch // 2 * self.height,
             length=self.width,
-            C=self.channels,
-            GROUP=self.group,
-            PRECISION=self.precision,
-            SCORE_PRECISION=self.score_precision,
+            SCORE_PRECISION=dot_precision(self.dtype, convolution=folded_keys),
+            **self.constants,
         )
 
 

@@ -5,7 +5,6 @@ leaves it. Parameters' gradients are left as partial sums, to be added up for ma
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +13,13 @@ from stereo_accel.kernels.attention import passes as attention
 from stereo_accel.kernels.pointwise.kernels import (
     SHORTEST_RUN,
     Stream,
-    layer_gradients,
     partial_layer_gradients,
     project_backward,
     split_pixels,
 )
 from stereo_accel.kernels.restoration.naf import backward_kernels as kernels
 from stereo_accel.kernels.restoration.naf.chain import FLOAT, Chain, Saved, Window
-from stereo_accel.kernels.restoration.naf.folding import Folded, fold_tables, unfold
+from stereo_accel.kernels.restoration.naf.folding import Folded, depthwise_taps, fold, unfold
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
 from stereo_accel.kernels.restoration.naf.weights import BLOCK, CHANNEL_GAIN, EPS, SCAM, by_kind
 from stereo_accel.kernels.runtime.card import card_of
@@ -34,6 +32,7 @@ PARTIAL_BYTES = 32 << 20
 BLOCK_LAYERS, SCAM_LAYERS = CHANNEL_GAIN, 2
 
 
+@recorded
 def backward(
     grad: Tensor,
     d_queries: list[Tensor],
@@ -43,56 +42,40 @@ def backward(
     gains: Tensor | None,
     window: Window,
     dtype: torch.dtype,
-    d_x: Tensor,
-    d_tables: list[Tensor],
-) -> None:
-    """Fill `d_x` and `d_tables`."""
-    narrowed = None if grad.dtype == dtype else grad.to(dtype)
-    # Local pooling calls on PyTorch, so it cannot be replayed.
-    run = _run_stages if window else _replay_stages
-    d_layers, *of_blocks = run(
-        grad, narrowed, d_queries, x, stacks, tables, gains, window, dtype, d_x
-    )
-    (blocks, fusions), (d_blocks, d_fusions) = by_kind(tables), by_kind(d_tables)
-    if blocks and d_blocks:
-        d_taps, d_channel_gain, d_image_gains = of_blocks
-        if not window:
-            torch.bmm(d_image_gains.mT, Saved(*stacks).image_means, out=d_channel_gain[:, :-1])
-            torch.sum(d_image_gains, 1, out=d_channel_gain[:, -1])
-        unfold(BLOCK, blocks, d_layers, gains, d_blocks, d_channel_gain, d_taps)
-    if fusions and d_fusions:
-        unfold(SCAM, fusions, d_layers[:, :, -SCAM_LAYERS:], gains, d_fusions)
-
-
-def _run_stages(
-    grad: Tensor,
-    narrowed: Tensor | None,
-    d_queries: list[Tensor],
-    x: Tensor,
-    stacks: list[Tensor],
-    tables: list[Tensor],
-    gains: Tensor | None,
-    window: Window,
-    dtype: torch.dtype,
-    d_x: Tensor,
 ) -> list[Tensor]:
-    """Returns the folded layers' gradients and, if there are NAFBlocks, their three others."""
-    stages = _Stages(x, window, dtype, narrowed)
-    return stages.run(*fold_tables(tables, dtype), Saved(*stacks), gains, grad, d_queries, d_x)
+    """The gradients of `x` and of the `tables`."""
+    (blocks, fusions), saved = by_kind(tables), Saved(*stacks)
+    layers = fold(BLOCK, blocks, dtype), fold(SCAM, fusions, dtype)
+    stages = _Stages(x, window, dtype, *layers, depthwise_taps(blocks), gains)
+    gradients, d_layers = [stages.run(saved, grad, d_queries)], stages.d_layers.totals
 
+    def scaled(d: Tensor) -> Tensor:
+        """Nothing was written for a skipped block."""
+        if gains is None:
+            return d
+        factors = gains.view(-1, *[1] * (d.dim() - 1))
+        return torch.where(factors == 0, 0, d * factors)
 
-_replay_stages = recorded(_run_stages)
+    if blocks:
+        d_last, d_image_gains = stages.d_channel_gain, stages.d_image_gains
+        if not window:
+            torch.bmm(d_image_gains.mT, saved.image_means, out=d_last[:, :-1])
+            torch.sum(d_image_gains, 1, out=d_last[:, -1])
+        d_folded = torch.cat([d_layers[:, :, :BLOCK_LAYERS].sum(1), d_last[:, None]], 1)
+        gradients += unfold(BLOCK, blocks, scaled(d_folded), scaled(stages.d_taps.totals))
+    if fusions:
+        d_folded = d_layers[:, :, -SCAM_LAYERS:].transpose(1, 2).flatten(1, 2)
+        gradients += unfold(SCAM, fusions, scaled(d_folded))
+    return gradients
 
 
 class _Totals:
     """A total for each block, from partial sums that wait until `group` blocks have theirs."""
 
-    def __init__(
-        self, chain: Chain, depth: int, group: int, shape: Sequence[int], gains: Tensor | None
-    ) -> None:
+    def __init__(self, chain: Chain, depth: int, group: int, shape: Sequence[int]) -> None:
         self.totals = chain.new(depth, *shape[1:], dtype=FLOAT)
         self._waiting = chain.new(group, *shape, dtype=FLOAT)
-        self._group, self._gains, self._slots = group, gains, self._waiting.unbind()
+        self._group, self._slots = group, self._waiting.unbind()
 
     def slot(self, index: int) -> Tensor:
         return self._slots[index % self._group]
@@ -100,38 +83,36 @@ class _Totals:
     def finish(self, index: int) -> None:
         """Blocks finish from the last to the first."""
         if index % self._group == 0:
-            some = slice(index, index + self._group)
-            totals, gains = self.totals[some], None if self._gains is None else self._gains[some]
-            kernels.add_runs(self._waiting[: totals.shape[0]], totals, gains)
+            totals = self.totals[index : index + self._group]
+            torch.sum(self._waiting[: len(totals)], 1, out=totals)
 
 
 class _Stages(Chain):
     def __init__(
-        self, x: Tensor, window: Window, dtype: torch.dtype, narrowed: Tensor | None
-    ) -> None:
-        """`narrowed` is the chain's gradient in `dtype`, if it came in another."""
-        super().__init__(x, window, dtype)
-        self.narrowed = narrowed
-
-    def run(
         self,
+        x: Tensor,
+        window: Window,
+        dtype: torch.dtype,
         blocks: list[Folded],
         fusions: list[Folded],
-        stacks: Saved,
+        taps: Sequence[Tensor],
         gains: Tensor | None,
-        grad: Tensor,
-        d_queries: Sequence[Tensor],
-        d_x: Tensor,
-    ) -> list[Tensor]:
-        depth = max(len(blocks), len(fusions))
-        saved, d_outside = stacks.by_block(depth), [d.unbind() for d in d_queries]
-        factors = (None,) * depth if gains is None else gains.unbind()
-        layers, taps = self._prepare(depth, bool(blocks), bool(fusions), gains)
-        between = [self.new_stream() for _ in range(min(depth - 1, 2))]
+    ) -> None:
+        super().__init__(x, window, dtype)
+        self.blocks, self.fusions, self.taps = blocks, fusions, taps
+        self.depth = max(len(blocks), len(fusions))
+        self.gains = (None,) * self.depth if gains is None else gains.unbind()
+        self._allocate(self.depth, bool(blocks), bool(fusions))
 
-        stream = Stream(grad)
+    def run(self, stacks: Saved, grad: Tensor, d_queries: Sequence[Tensor]) -> Tensor:
+        """The gradient of `x`. Those of the parameters are left in this object."""
+        blocks, fusions, depth = self.blocks, self.fusions, self.depth
+        saved, d_outside = stacks.by_block(depth), [d.unbind() for d in d_queries]
+        between = [self.new_stream() for _ in range(min(depth - 1, 2))]
+        stream, d_x = Stream(grad), self.new(dtype=self.x.dtype)
+        self.cast_grad = grad.to(self.dtype)
         for index in reversed(range(depth)):
-            kept, gain, entering = saved[index], factors[index], stream
+            kept, gain, entering = saved[index], self.gains[index], stream
             x = saved[index - 1].outputs if index else self.x
             d_input = between[(index - 1) % 2] if index else Stream(d_x)
             pairs: list[tuple[Tensor, Tensor]] = []
@@ -140,10 +121,10 @@ class _Stages(Chain):
                 outside = [d[index] for d in d_outside]
                 pairs = self._fuse(fusions[index], mixed, kept, entering, outside, stream, gain)
             if blocks:
-                pairs = self._mix(index, blocks[index], x, kept, stream, taps, gain) + pairs
+                pairs = self._mix(index, blocks[index], x, kept, stream, gain) + pairs
             grads, inputs = zip(*pairs, strict=True)
-            partial_layer_gradients(grads, inputs, layers.slot(index), self.precision, gain)
-            layers.finish(index)
+            partial_layer_gradients(grads, inputs, self.d_layers.slot(index), self.precision, gain)
+            self.d_layers.finish(index)
             if blocks:
                 project_backward(
                     x,
@@ -158,16 +139,14 @@ class _Stages(Chain):
                     d_block=None if gain is None else entering,
                 )
             stream = d_input
-        of_blocks = [taps.totals, self.d_channel_gain, self.d_image_gains] if blocks else []
-        return [layers.totals, *of_blocks]
+        return d_x
 
-    def _for_products(self, grad: Stream) -> Any:
-        return grad.high if grad.high.dtype == self.dtype else self.narrowed
+    def _for_products(self, grad: Stream) -> Tensor:
+        """Only the chain's own gradient can come in a wider dtype."""
+        return grad.high if grad.high.dtype == self.dtype else self.cast_grad
 
-    def _prepare(
-        self, depth: int, blocks: bool, fusions: bool, gains: Tensor | None
-    ) -> tuple[_Totals, Any]:
-        """Make the room that every block uses in turn; returns that of the layers and the taps."""
+    def _allocate(self, depth: int, blocks: bool, fusions: bool) -> None:
+        """The buffers that every block uses in turn."""
         batch, height, width, channels = self.shape
         if fusions:
             self.d_average, self.d_value = self.new(), self.new()
@@ -178,7 +157,7 @@ class _Stages(Chain):
         if blocks:
             self.mix_pixels = kernels.mix_pixels(channels, self.dtype, card_of(self.x.device).arch)
             self.d_y = self.new_stream()
-            self.d_gated, *self.factors = self.new(7, *self.shape).unbind()
+            self.d_gated, self.operands = self.new(), self.new(6, *self.shape).unbind()
             self.expanded, self.d_expanded = self.new(2, *self.shape), self.new(2, *self.shape)
             self.halves, self.d_halves = self.expanded.unbind(), self.d_expanded.unbind()
             self.d_channel_gain = self.new(depth, channels + 1, channels, dtype=FLOAT)
@@ -199,9 +178,7 @@ class _Stages(Chain):
         taps = torch.Size((self.gate.backward_strips * blocks, 10, 2 * channels))
         budget = max(PARTIAL_BYTES, 5 * depth * self.x.numel() * self.dtype.itemsize // 32)
         group = min(max(1, budget // (4 * (layers.numel() + taps.numel()))), depth)
-        return _Totals(self, depth, group, layers, gains), blocks and _Totals(
-            self, depth, group, taps, gains
-        )
+        self.d_layers, self.d_taps = (_Totals(self, depth, group, each) for each in (layers, taps))
 
     def _fuse(
         self,
@@ -216,15 +193,13 @@ class _Stages(Chain):
         """Back through a SCAM. Returns its layers' results' gradients, each with their input."""
         kernels.value_backward(
             grad=grad.high,
-            matrices=fusion.matrices,
+            layers=fusion,
             average=kept.averages,
             d_average=self.d_average,
             delta=self.delta,
             gain=gain,
             half=self.batch // 2 * self.height * self.width,
-            C=self.channels,
-            GROUP=self.group,
-            PRECISION=self.precision,
+            **self.constants,
         )
         left, right = (
             attention.Side(query, value, scratch[0], logsumexp, *scratch[1:])
@@ -257,11 +232,10 @@ class _Stages(Chain):
         x: Tensor,
         kept: Saved,
         grad: Stream,
-        taps: _Totals,
         gain: Tensor | None,
     ) -> list[tuple[Tensor, Tensor]]:
         """Back through a NAFBlock as far as its first layer. Returns what `_fuse` does."""
-        normal1, attended, normal2, hidden, d_first, d_second = self.factors
+        normal1, attended, normal2, hidden, d_first, d_second = self.operands
         factor, length = kept.image_gains, self.height * self.width
         if self.window:
             matrix, bias = block.matrices[CHANNEL_GAIN], block.biases[CHANNEL_GAIN]
@@ -271,33 +245,25 @@ class _Stages(Chain):
             x=x,
             gated=kept.gated,
             attention=factor,
-            matrices=block.matrices,
-            biases=block.biases,
-            grad=grad.high,
-            grad_low=grad.low,
-            d_y=self.d_y.high,
-            d_y_low=self.d_y.low,
+            layers=block,
+            grad=grad,
+            d_y=self.d_y,
             d_gated=self.d_gated,
             d_attention=self.d_attention,
             expanded=self.expanded,
-            normal1_out=normal1,
-            attended_out=attended,
-            normal2_out=normal2,
-            hidden_out=hidden,
-            d_first_out=d_first,
-            d_second_out=d_second,
+            operands=self.operands,
             gain=gain,
             images=self.batch,
             length=length,
-            C=self.channels,
-            GROUP=self.group,
             GLOBAL=not self.window,
             BLOCK=self.mix_pixels,
-            PRECISION=self.precision,
+            **self.constants,
         )
         if self.window:
-            d_layer = self.d_channel_gain[index : index + 1]
-            layer_gradients([self.d_attention], [pooled], d_layer, self.precision, gain)
+            runs, _ = split_pixels(len(pooled), SHORTEST_RUN, 1, x.device)
+            sums = self.new(runs, 1, 1, self.channels + 1, self.channels, dtype=FLOAT)
+            partial_layer_gradients([self.d_attention], [pooled], sums, self.precision, gain)
+            torch.sum(sums, (0, 1, 2), out=self.d_channel_gain[index])
             d_pooled = (self.d_attention @ matrix).view(self.shape)
             self.d_gated += self._pool_locally(d_pooled, gain, transposed=True)
         else:
@@ -315,14 +281,14 @@ class _Stages(Chain):
             )
         self.gate.backward(
             self.halves,
-            block.taps,
+            self.taps[index],
             self.d_gated,
             self.d_halves,
-            taps.slot(index),
+            self.d_taps.slot(index),
             None if self.window else self.d_shared,
             gain,
         )
-        taps.finish(index)
+        self.d_taps.finish(index)
         grads = (*self.d_halves, d_first, d_second, self.d_y.high, self._for_products(grad))
         inputs = (normal1, normal1, normal2, normal2, attended, hidden)
         return list(zip(grads, inputs, strict=True))

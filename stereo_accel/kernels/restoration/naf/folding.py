@@ -12,20 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.restoration.naf.weights import BLOCK, SCAM, VALUE, Kind, Tables, by_kind
-from stereo_accel.kernels.runtime.launch import Unaligned, side, triton_kernel
+from stereo_accel.kernels.restoration.depthwise_gate.op import pack_taps
+from stereo_accel.kernels.restoration.naf.weights import CHANNEL_GAIN, VALUE, Kind, Tables
+from stereo_accel.kernels.runtime.launch import side, triton_kernel
 from stereo_accel.kernels.tiles.attention import LOG2_E
 from stereo_accel.kernels.tiles.pointwise import centred, load_columns, store_columns, tile_order
 
-_ROWS, _VALUE = tl.constexpr(32), tl.constexpr(VALUE)
+_ROWS, _VALUE, _CHANNEL_GAIN = tl.constexpr(32), tl.constexpr(VALUE), tl.constexpr(CHANNEL_GAIN)
 
 
 class Folded(NamedTuple):
-    """One block as its kernels read it."""
+    """One block's C x C layers as its kernels read them."""
 
     matrices: Tensor  # [layers, C, C], in the dtype to compute in
     biases: Tensor  # [layers, C], in float32
-    taps: Any = None  # a NAFBlock's [10, 2C], in float32
 
 
 def channel_group(channels: int, dtype: torch.dtype) -> int:
@@ -34,107 +34,70 @@ def channel_group(channels: int, dtype: torch.dtype) -> int:
     return group if group >= 16 else 0
 
 
-def fold_tables(
-    tables: Sequence[Tensor], dtype: torch.dtype, fold_keys: bool = False
-) -> tuple[list[Folded], list[Folded]]:
-    """The NAFBlocks and the SCAMs of a chain's tables. `_fold_keys` explains `fold_keys`."""
-    blocks, fusions = by_kind(tables)
-    return _fold_kind(BLOCK, blocks, dtype, False), _fold_kind(SCAM, fusions, dtype, fold_keys)
-
-
-def _fold_kind(
-    kind: Kind, tables: Tables | None, dtype: torch.dtype, fold_keys: bool
+def fold(
+    kind: Kind, tables: Tables | None, dtype: torch.dtype, fold_keys: bool = False
 ) -> list[Folded]:
+    """Each block's layers. `_fold_keys` explains `fold_keys`."""
     if tables is None:
         return []
-    rows, vectors, taps = tables
-    count, _, channels = rows.shape
-    stacks = [
-        rows.new_empty((count, kind.layers, channels, channels), dtype=dtype),
-        rows.new_empty((count, kind.layers, channels), dtype=torch.float32),
-    ]
-    if taps is not None:
-        stacks.append(rows.new_empty((count, 10, 2 * channels), dtype=torch.float32))
-    matrices, biases, packed_taps = Folded(*stacks)
+    count, _, channels = tables.rows.shape
+    matrices = tables.rows.new_empty((count, kind.layers, channels, channels), dtype=dtype)
+    biases = matrices.new_empty(matrices.shape[:3], dtype=torch.float32)
     _fold(
-        rows=rows,
-        vectors=vectors,
-        taps=taps,
+        rows=tables.rows,
+        vectors=tables.vectors,
         matrices=matrices,
         biases=biases,
-        packed_taps=packed_taps,
         count=count,
         C=channels,
         LAYERS=kind.layers,
-        TO_A_NORM=kind.to_a_norm,
+        PER_NORM=kind.per_norm,
         VECTORS=kind.vectors,
         GROUP=channel_group(channels, dtype),
         FOLD_KEYS=fold_keys,
     )
-    return [Folded(*block) for block in zip(*(stack.unbind() for stack in stacks), strict=True)]
+    return list(map(Folded, matrices, biases))
+
+
+def depthwise_taps(blocks: Tables | None) -> Sequence[Any]:
+    """Each NAFBlock's depthwise weights and bias, as the gate's kernels take them."""
+    return pack_taps(blocks.taps, blocks.vectors[:, -2:].flatten(1)).unbind() if blocks else ()
 
 
 def unfold(
-    kind: Kind,
-    tables: Tables,
-    d_layers: Tensor,
-    gains: Tensor | None,
-    d_tables: Tables,
-    d_channel_gain: Tensor | None = None,
-    d_packed_taps: Tensor | None = None,
-) -> None:
-    """Fill `d_tables` from the folded layers' gradients, each block's scaled by its gain.
+    kind: Kind, tables: Tables, d_folded: Tensor, d_taps: Tensor | None = None
+) -> list[Tensor]:
+    """The tables' gradients from those of the folded layers, `[blocks, layers, C + 1, C]`.
 
-    `d_layers` is `[blocks, views, layers, C + 1, C]`, or a slice of its layers. A NAFBlock's views
-    share their layers, and a SCAM's have one each. What belongs to a gain of 0 is not read.
+    It works in `d_folded`. `d_taps` is the gradient of `depthwise_taps`.
     """
-    count, views, _, _, channels = d_layers.shape
-    _unfold(
-        rows=tables.rows,
-        vectors=tables.vectors,
-        d_layers=d_layers,
-        d_channel_gain=d_channel_gain,
-        d_packed_taps=d_packed_taps,
-        gains=gains,
-        d_rows=d_tables.rows,
-        d_vectors=d_tables.vectors,
-        d_taps=d_tables.taps,
-        count=count,
-        C=channels,
-        LAYERS=kind.layers,
-        TO_A_NORM=kind.to_a_norm,
-        VECTORS=kind.vectors,
-        VIEWS=views,
-        VIEW_STRIDE=d_layers.stride(1),
+    rows, vectors, channels = tables.rows, tables.vectors, d_folded.shape[3]
+    weights = rows[:, :-2].unflatten(1, (kind.layers, channels))
+    d_weights, d_biases = d_folded[:, :, :-1], d_folded[:, :, -1, :, None]
+    normed, gained = slice(2 * kind.per_norm), slice(2 * kind.per_norm, 2 * kind.per_norm + 2)
+
+    weight, d_weight, d_bias = (
+        each[:, normed].unflatten(1, (2, kind.per_norm)) for each in (weights, d_weights, d_biases)
     )
+    d_norms = torch.stack([(d * weight).sum((2, 3)) for d in (d_weight, d_bias)], 2).flatten(1, 2)
+    norms = vectors[:, kind.layers : kind.layers + 4, None, None]
+    d_weight.mul_(norms[:, 0::2]).addcmul_(d_bias, norms[:, 1::2])
+
+    d_gains = (d_weights[:, gained] * weights[:, gained]).sum(3)
+    d_gains.addcmul_(d_biases[:, gained, :, 0], vectors[:, gained])
+    d_weights[:, gained].mul_(rows[:, -2:, :, None])
+    d_biases[:, gained].mul_(rows[:, -2:, :, None])
+
+    parts = [[*d_weights.unbind(1), d_gains], [d_biases[..., 0], d_norms]]
+    if d_taps is not None:
+        parts[1].append(d_taps[:, 9].unflatten(1, (2, channels)))
+        parts.append([d_taps[:, :9].mT.contiguous()])
+    return [torch.cat(part, 1).to(like.dtype) for part, like in zip(parts, tables, strict=False)]  # type: ignore[union-attr]
 
 
 @triton.jit
 def _load(address: tl.tensor, present: tl.tensor, absent: tl.constexpr) -> tl.tensor:
     return tl.load(address, present, absent).to(tl.float32)
-
-
-@triton.jit
-def _neighbours(
-    layer: tl.tensor, C: tl.constexpr, LAYERS: tl.constexpr, TO_A_NORM: tl.constexpr
-) -> tl.tuple:
-    """Whether a norm precedes the layer and where that is, and the same for a gain after it."""
-    normed, gain = layer < 2 * TO_A_NORM, layer - 2 * TO_A_NORM
-    norm_at = (LAYERS + layer // TO_A_NORM * 2) * C
-    return normed, norm_at, (gain >= 0) & (gain < 2), (LAYERS * C + gain) * C
-
-
-@triton.jit
-def _tap_places(block: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """Where a block's depthwise weights and bias lie, as parameters and packed."""
-    channel, tap = tl.arange(0, 2 * side(C)), tl.arange(0, 16)[None, :]
-    weights = (block * 2 * C + channel[:, None]) * 9 + tap
-    packed = block * 20 * C + channel
-    real = channel < 2 * C
-    return (
-        (weights, packed[:, None] + tap * 2 * C, real[:, None] & (tap < 9)),
-        (channel, packed + 18 * C, real),
-    )
 
 
 @triton.jit
@@ -146,10 +109,11 @@ def _folded_rows(
     ins: tl.tensor,
     C: tl.constexpr,
     LAYERS: tl.constexpr,
-    TO_A_NORM: tl.constexpr,
+    PER_NORM: tl.constexpr,
 ) -> tl.tuple:
     """The rows `outs` of a layer's folded matrix and bias, in float32."""
-    normed, norm_at, gained, gain_at = _neighbours(layer, C, LAYERS, TO_A_NORM)
+    normed, norm_at = layer < 2 * PER_NORM, (LAYERS + layer // PER_NORM * 2) * C
+    gained, gain_at = (layer // 2 == PER_NORM), (LAYERS * C + layer % 2) * C
     scale = _load(vectors + norm_at + ins, normed & (ins < C), 1.0)[None, :]
     shift = _load(vectors + norm_at + C + ins, normed & (ins < C), 0.0)[None, :]
     weight = load_columns(rows + layer * C * C, (outs, outs < C), ins, C, C).to(tl.float32)
@@ -188,18 +152,16 @@ def _fold_keys(
 @triton_kernel(
     programs=lambda count, LAYERS: count * LAYERS,
     candidates=[{"num_warps": 8, "num_stages": 1}],
-    writes=("matrices", "biases", "packed_taps"),
+    writes=("matrices", "biases"),
 )
 def _fold(
     rows: tl.tensor,
     vectors: tl.tensor,
-    taps: "tl.tensor | None",
     matrices: tl.tensor,
     biases: tl.tensor,
-    packed_taps: "tl.tensor | None",
     C: tl.constexpr,
     LAYERS: tl.constexpr,
-    TO_A_NORM: tl.constexpr,
+    PER_NORM: tl.constexpr,
     VECTORS: tl.constexpr,
     GROUP: tl.constexpr,
     FOLD_KEYS: tl.constexpr,
@@ -214,88 +176,12 @@ def _fold(
         tl.store(biases + c, whole_bias, c < C)
         return
     # Channel attention keeps the ordinary order, as does the average that a value layer takes.
-    plain_outs = (layer == LAYERS - 1) & (taps is not None)
-    plain_ins = layer >= _VALUE if taps is None else plain_outs
+    plain_outs = layer == _CHANNEL_GAIN
+    plain_ins = layer >= (_VALUE if PER_NORM == 1 else _CHANNEL_GAIN)
     ins = tl.where(plain_ins, c, tile_order(c, GROUP))
     for first in range(0, C, _ROWS):
         places = first + tl.arange(0, _ROWS)
         outs = tl.where(plain_outs, places, tile_order(places, GROUP))
-        matrix, bias = _folded_rows(rows, vectors, layer, outs, ins, C, LAYERS, TO_A_NORM)
+        matrix, bias = _folded_rows(rows, vectors, layer, outs, ins, C, LAYERS, PER_NORM)
         store_columns(matrices, (places, places < C), c, matrix, C, C)
         tl.store(biases + places, bias, places < C)
-    if taps is not None and layer == LAYERS - 1:
-        weights, last = _tap_places(block, C)
-        tl.store(packed_taps + weights[1], _load(taps + weights[0], weights[2], 0.0), weights[2])
-        depthwise_bias = _load(vectors + (LAYERS + 4) * C + last[0], last[2], 0.0)
-        tl.store(packed_taps + last[1], depthwise_bias, last[2])
-
-
-@triton_kernel(
-    programs=lambda count, LAYERS: count * LAYERS, writes=("d_rows", "d_vectors", "d_taps")
-)
-def _unfold(
-    rows: tl.tensor,
-    vectors: tl.tensor,
-    d_layers: tl.tensor,
-    d_channel_gain: "tl.tensor | None",
-    d_packed_taps: "tl.tensor | None",
-    gains: "Unaligned",
-    d_rows: tl.tensor,
-    d_vectors: tl.tensor,
-    d_taps: "tl.tensor | None",
-    C: tl.constexpr,
-    LAYERS: tl.constexpr,
-    TO_A_NORM: tl.constexpr,
-    VECTORS: tl.constexpr,
-    VIEWS: tl.constexpr,
-    VIEW_STRIDE: tl.constexpr,
-) -> None:
-    block, first_layer = tl.program_id(0) // LAYERS, tl.program_id(0) % LAYERS
-    normed, norm_at, gained, gain_at = _neighbours(first_layer, C, LAYERS, TO_A_NORM)
-    if normed & (first_layer % TO_A_NORM != 0):
-        return  # one program takes all the layers of a norm, whose gradient is their sum
-    row_origin, vector_origin = block * (LAYERS * C + 2) * C, block * VECTORS * C
-    rows, d_rows = rows + row_origin, d_rows + row_origin
-    vectors, d_vectors = vectors + vector_origin, d_vectors + vector_origin
-    factor = tl.full((), 1.0, tl.float32) if gains is None else tl.load(gains + block)
-    ran = tl.where(factor == 0, 0, 1)
-
-    c = tl.arange(0, side(C))
-    scale = _load(vectors + norm_at + c, normed & (c < C), 1.0)[None, :]
-    shift = _load(vectors + norm_at + C + c, normed & (c < C), 0.0)[None, :]
-    d_scale, d_shift = tl.full((side(C),), 0.0, tl.float32), tl.full((side(C),), 0.0, tl.float32)
-    for layer in range(first_layer, first_layer + tl.where(normed, TO_A_NORM, 1)):
-        source, copies = d_layers + block * VIEWS * VIEW_STRIDE, tl.full((), 1, tl.int32)
-        if d_channel_gain is None:
-            source += layer % 2 * VIEW_STRIDE + layer // 2 * (C + 1) * C
-        elif layer == LAYERS - 1:
-            source = d_channel_gain + block * (C + 1) * C
-        else:
-            source, copies = source + layer * (C + 1) * C, copies * VIEWS
-        for first in range(0, C, _ROWS):
-            outs = first + tl.arange(0, _ROWS)
-            at = (outs, outs < C)
-            d_weight = tl.full((_ROWS, side(C)), 0.0, tl.float32)
-            d_bias = tl.full((_ROWS,), 0.0, tl.float32)
-            for view in range(ran * copies):
-                d_weight += factor * load_columns(source + view * VIEW_STRIDE, at, c, C, C)
-                d_bias += factor * _load(source + view * VIEW_STRIDE + C * C + outs, at[1], 0.0)
-            weight = load_columns(rows + layer * C * C, at, c, C, C).to(tl.float32)
-            gain = _load(rows + gain_at + outs, gained & at[1], 1.0)
-            bias = _load(vectors + layer * C + outs, at[1], 0.0)
-            unfolded = (d_weight * scale + d_bias[:, None] * shift) * gain[:, None]
-            store_columns(d_rows + layer * C * C, at, c, unfolded, C, C)
-            tl.store(d_vectors + layer * C + outs, d_bias * gain, at[1])
-            d_gain = tl.sum(d_weight * weight, 1) + d_bias * bias
-            tl.store(d_rows + gain_at + outs, d_gain, gained & at[1])
-            d_scale += tl.sum(d_weight * weight, 0)
-            d_shift += tl.sum(d_bias[:, None] * weight, 0)
-    tl.store(d_vectors + norm_at + c, d_scale, normed & (c < C))
-    tl.store(d_vectors + norm_at + C + c, d_shift, normed & (c < C))
-
-    if d_taps is not None and first_layer == LAYERS - 1:
-        weights, last = _tap_places(block, C)
-        d_weights = _load(d_packed_taps + weights[1], weights[2] & (ran == 1), 0.0)
-        tl.store(d_taps + weights[0], factor * d_weights, weights[2])
-        d_last = _load(d_packed_taps + last[1], last[2] & (ran == 1), 0.0)
-        tl.store(d_vectors + (LAYERS + 4) * C + last[0], factor * d_last, last[2])

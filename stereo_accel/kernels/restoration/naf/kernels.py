@@ -15,17 +15,18 @@ from torch import Tensor
 
 from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS, chunked_tiles
 from stereo_accel.kernels.restoration.naf import weights
+from stereo_accel.kernels.restoration.naf.folding import Folded
 from stereo_accel.kernels.restoration.naf.pooling import row_window_means, window_start
 from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.attention import attend
 from stereo_accel.kernels.tiles.pointwise import (
-    add_all_inputs,
-    add_some_inputs,
+    add_product,
     blended,
     find_layer,
     load_stream,
     load_tile,
     load_vector,
+    matrix_part,
     normalise,
     pixel_tile,
     some_outputs,
@@ -42,10 +43,13 @@ CHANNEL_GAIN = tl.constexpr(weights.CHANNEL_GAIN)
 QUERY, VALUE = tl.constexpr(weights.QUERY), tl.constexpr(weights.VALUE)
 
 
-def _mix_tiles(C: int, matrices: Tensor, column_means: Tensor | None, arch: int) -> list[Tile]:
+def _mix_tiles(
+    C: int, layers: Folded, column_means: Tensor | None, PRECISION: str, arch: int
+) -> list[Tile]:
     names = ("BLOCK", "CHUNK", "OUTER", "STEP", "num_warps", "num_stages")
-    if matrices.dtype == torch.float32:
-        rows = [(64, 32, 32, 32, 4, 2)] if C <= 64 else [(32, 32, 32, 16, 4, 1)]
+    if layers.matrices.dtype == torch.float32:
+        block = 32 if PRECISION == "tf32x3" or arch not in WARP_GROUPS else 64
+        rows = [(64, 32, 32, 32, 4, 2)] if C <= 64 else [(block, 32, 32, 16, 4, 1)]
     elif arch in WARP_GROUPS and C <= 64:
         rows = [(64, 64, 64, 64, 4, 3), (64, 32, 64, 32, 4, 3)]
     elif arch in WARP_GROUPS:
@@ -59,11 +63,13 @@ def _mix_tiles(C: int, matrices: Tensor, column_means: Tensor | None, arch: int)
 
 
 def _fuse_tiles(
-    C: int, matrices: Tensor, logsumexp: Tensor | None, SCORE_PRECISION: str, arch: int
+    C: int, layers: Folded, logsumexp: Tensor | None, SCORE_PRECISION: str, arch: int
 ) -> list[Tile]:
     names = ("BLOCK", "KEYS", "OUTER", "CHUNK", "num_warps", "num_stages")
-    if matrices.dtype == torch.float32:
-        rows = [(64 if C <= 64 else 32, 32, 32, 32, 4, 2)]
+    tripled = SCORE_PRECISION == "tf32x3"
+    if layers.matrices.dtype == torch.float32:
+        rows = [(64, 32, 32, 32, 4, 2), (32, 32, 32, 32, 4, 2)]
+        rows = rows[::-1] if C > 64 and (tripled or arch not in WARP_GROUPS) else rows
     elif arch in WARP_GROUPS:  # training crops have short rows, which 32 keys overshoot less
         rows = [(64, 64, 128, 128, 4, 3), (64, 32, 128, 32 if C > 64 else 64, 4, 3)]
         rows = rows if logsumexp is None else rows[::-1]
@@ -71,7 +77,7 @@ def _fuse_tiles(
         rows = [(128, 32, 64, 64, 4, 3), (64, 32, 64, 64, 4, 3)]
     else:
         rows = [(128, 32, 128, 32, 8, 2), (128, 32, 32, 32, 8, 3)]
-    query_chunk = min(side(C), 32) if SCORE_PRECISION == "tf32x3" else 0
+    query_chunk = min(side(C), 32) if tripled and (C > 64 or arch not in WARP_GROUPS) else 0
     return [tile | {"QUERY_CHUNK": query_chunk} for tile in chunked_tiles(C, names, *rows)]
 
 
@@ -91,39 +97,27 @@ def _find_tile(length: tl.tensor, VIEWS: tl.constexpr, BLOCK: tl.constexpr) -> t
 
 @triton.jit
 def find_pair(
-    matrices: tl.tensor,
-    biases: tl.tensor,
-    INDEX: tl.constexpr,
-    C: tl.constexpr,
-    RESIDENT: tl.constexpr,
+    layers: tl.tuple, INDEX: tl.constexpr, C: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tuple:
-    """Both halves of a layer with 2C outputs."""
-    return (
-        find_layer(matrices, biases, INDEX, C, RESIDENT),
-        find_layer(matrices, biases, INDEX + 1, C, RESIDENT),
-    )
+    """`find_layer` for both halves of a layer with 2C outputs."""
+    return find_layer(*layers, INDEX, C, WHOLE), find_layer(*layers, INDEX + 1, C, WHOLE)
 
 
 @triton_kernel(
     candidates=_mix_tiles,
     programs=_count_programs,
-    writes=("out", "out_low", "query_left", "query_right", "key_scales"),
+    writes=("out", "queries", "key_scales"),
     skipped_by="gain",
 )
 def mix(
-    x: tl.tensor,
-    x_low: "tl.tensor | None",
+    x: tl.tuple,
     gated: tl.tensor,
     image_gains: "tl.tensor | None",
     column_means: "tl.tensor | None",
-    matrices: tl.tensor,
-    biases: tl.tensor,
-    out: tl.tensor,
-    out_low: "tl.tensor | None",
-    fusion_matrices: "tl.tensor | None",
-    fusion_biases: "tl.tensor | None",
-    query_left: "tl.tensor | None",
-    query_right: "tl.tensor | None",
+    layers: tl.tuple,
+    out: tl.tuple,
+    fusion: "tl.tuple | None",
+    queries: "tl.tuple | None",
     key_scales: "Unaligned",
     gain: "Unaligned",
     lines: int,
@@ -151,21 +145,21 @@ def mix(
     view, line, first = _find_tile(length, VIEWS, BLOCK)
     line, c = (view * lines + line).to(tl.int64), tl.arange(0, side(C))
     at = pixel_tile(line, first, length, BLOCK, GROUP)
-    project = find_layer(matrices, biases, PROJECT, C, side(C) == OUTER)
-    widen = find_pair(matrices, biases, WIDEN, C, side(C) == CHUNK)
-    narrow = find_layer(matrices, biases, NARROW, C, side(C) == CHUNK)
-    if query_left is not None:
-        query = find_layer(fusion_matrices, fusion_biases, QUERY + view, C, side(C) == CHUNK)
+    project = find_layer(*layers, PROJECT, C, side(C) == OUTER)
+    widen = find_pair(layers, WIDEN, C, side(C) == CHUNK)
+    narrow = find_layer(*layers, NARROW, C, side(C) == CHUNK)
+    if queries is not None:
+        query = find_layer(*fusion, QUERY + view, C, side(C) == CHUNK)
     if column_means is None:
         attention = load_vector(image_gains + line * C, tile_order(c, GROUP), C)
     else:
         row = line.to(tl.int32) % height
         means = column_means + (line - row + window_start(row, height, tall)) * length * C
         attention = row_window_means(means, first, length, wide, C, PRECISION, BLOCK, STEP)
-    attended, y = load_tile(gated, at, C), load_stream(x, x_low, at, C)
+    attended, y = load_tile(gated, at, C), load_stream(x, at, C)
     y += load_vector(project[1], c, C)
     attended = (attended * attention).to(attended.dtype)
-    y = add_all_inputs(y, attended, project, C, PRECISION, OUTER)
+    y = add_product(y, attended, project, C, PRECISION, OUTER)
 
     normal = normalise(y, C, EPS)[0].to(attended.dtype)
     y += load_vector(narrow[1], c, C)
@@ -173,39 +167,34 @@ def mix(
         hidden = start + tl.arange(0, CHUNK)
         a = some_outputs(normal, widen[0], hidden, C, PRECISION)
         b = some_outputs(normal, widen[1], hidden, C, PRECISION)
-        y = add_some_inputs(y, a * b, narrow, hidden, C, PRECISION)
-    store_stream(out, out_low, at, y, C)
+        matrix = matrix_part(narrow, c, hidden, C, True)
+        y = tl.dot((a * b).to(matrix.dtype), matrix, y, input_precision=PRECISION)
+    store_stream(out, at, y, C)
     if key_scales is not None:
         tl.store(key_scales + at[0], normalise(y, C, EPS)[1], at[1])
-    if query_left is not None:
-        queries = query_left if view == 0 else query_right - tl.cast(lines, tl.int64) * length * C
+    if queries is not None:
+        own = queries[0] if view == 0 else queries[1] - tl.cast(lines, tl.int64) * length * C
         normal = normalise(y, C, EPS)[0]
-        store_projections(normal, (query,), queries, 0, at, C, PRECISION, CHUNK, num_stages)
+        store_projections(normal, (query,), own, 0, at, C, PRECISION, CHUNK, num_stages)
 
 
 @triton_kernel(
     candidates=_fuse_tiles,
     programs=_count_programs,
-    writes=("out", "out_low", "average_out", "logsumexp", "expanded"),
+    writes=("out", "average_out", "logsumexp", "expanded"),
     skipped_by="gain",
 )
 def fuse_views(
-    x: tl.tensor,
-    x_low: "tl.tensor | None",
-    query_left: "tl.tensor | None",
-    query_right: "tl.tensor | None",
+    x: tl.tuple,
+    queries: "tl.tuple | None",
     key_scales: "Unaligned",
-    matrices: tl.tensor,
-    biases: tl.tensor,
+    layers: tl.tuple,
     gain: "Unaligned",
-    before: "tl.tensor | None",
-    before_low: "tl.tensor | None",
-    out: tl.tensor,
-    out_low: "tl.tensor | None",
+    before: "tl.tuple | None",
+    out: tl.tuple,
     average_out: "tl.tensor | None",
     logsumexp: "Unaligned",
-    next_matrices: "tl.tensor | None",
-    next_biases: "tl.tensor | None",
+    following: "tl.tuple | None",
     expanded: "tl.tensor | None",
     lines: int,
     length: int,
@@ -236,36 +225,36 @@ def fuse_views(
     live = at
     if gain is not None:
         live = pixel_tile(row * 0, at[2], at[2] - first + keys_in_row, BLOCK, GROUP)
-    other = x + (1 - view) * half * C
+    other = x[0] + (1 - view) * half * C
     if key_scales is None:
-        keys, values, scales = query_right if view == 0 else query_left, other, None
-        queries = query_left if view == 0 else query_right - half * C
-        query = (queries, live[:3])  # in the keys' order, as is the average
+        keys, values, scales = queries[1] if view == 0 else queries[0], other, None
+        own = queries[0] if view == 0 else queries[1] - half * C
+        query = (own, live[:3])  # in the keys' order, as is the average
         if QUERY_CHUNK == 0:
             query = load_tile(*query, C)
     else:
         keys, values, scales = other, None, key_scales + (1 - view) * half
-        layer = find_layer(matrices, biases, QUERY + view, C, True)
-        query = tl.dot(load_tile(x, live, C), layer[0], input_precision=PRECISION)
+        layer = find_layer(*layers, QUERY + view, C, True)
+        query = tl.dot(load_tile(x[0], live, C), layer[0], input_precision=PRECISION)
         query *= tl.load(key_scales + at[0], live[1], 0.0)[:, None]
-        query = (query + load_vector(layer[1], c, C)).to(x.dtype.element_ty)
+        query = (query + load_vector(layer[1], c, C)).to(x[0].dtype.element_ty)
     span = (tl.full((), 1, tl.int32), keys_in_row, length)
     average, normaliser = attend(
         query, keys, values, row.to(tl.int64) * length, span, first,
         C**-0.5 if scales is None else None, C, 0, KEYS, SCORE_PRECISION, C, C, C,
         CHUNK=QUERY_CHUNK, key_scales=scales,
     )  # fmt: skip
-    average = average.to(matrices.dtype.element_ty)
-    value = find_layer(matrices, biases, VALUE + view, C, side(C) == OUTER)
+    average = average.to(layers[0].dtype.element_ty)
+    value = find_layer(*layers, VALUE + view, C, side(C) == OUTER)
     if expanded is not None:
-        expand = find_pair(next_matrices, next_biases, EXPAND, C, side(C) == CHUNK)
-    y = load_stream(x, x_low, live, C) + load_vector(value[1], c, C)
+        expand = find_pair(following, EXPAND, C, side(C) == CHUNK)
+    y = load_stream(x, live, C) + load_vector(value[1], c, C)
     if average_out is not None:
         store_tile(average_out, live[:3], average, C)
         tl.store(logsumexp + at[0], normaliser, live[1])
-    y = add_all_inputs(y, average, value, C, PRECISION, OUTER)
-    y = blended(y, gain, before, before_low, at, C)
-    store_stream(out, out_low, at, y, C)
+    y = add_product(y, average, value, C, PRECISION, OUTER)
+    y = blended(y, gain, before, at, C)
+    store_stream(out, at, y, C)
     if expanded is not None:
         normal = normalise(y, C, EPS)[0]
         store_projections(normal, expand, expanded, 2 * half, at, C, PRECISION, CHUNK, num_stages)

@@ -3,7 +3,6 @@
 `parameters` are the tensors of `blocks` NAFBlocks and then those of the SCAMs, all in a row.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -11,12 +10,30 @@ from torch import Tensor
 
 from stereo_accel.kernels.attention.limits import attention_flops
 from stereo_accel.kernels.restoration.naf.weights import BLOCK, SCAM, Parameters, by_kind
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op, save, saved
 
+chain = LazyModule(f"{__package__}.chain")
+chain_backward = LazyModule(f"{__package__}.chain_backward")
 _STACKS = 9  # the fields of `chain.Saved`
 
 
-@kernel_op
+def _flops(x: Any, blocks: int, fusions: int) -> int:
+    """What the published layers cost, without channel attention's one product for each window."""
+    batch, height, width, channels = x
+    shape, pixels = (batch, channels, height, width), batch * height * width
+    block = pixels * channels * (12 * channels + 36)
+    return blocks * block + fusions * (4 * pixels * channels**2 + attention_flops(shape, shape))
+
+
+def _forward_flops(x: Any, parameters: Any, blocks: int, *_: Any) -> int:
+    return _flops(x, blocks, Parameters(parameters, blocks).fusions)
+
+
+def _backward_flops(grad: Any, _d: Any, x: Any, _s: Any, tables: Any, *_: Any) -> int:
+    return 2 * _flops(x, *(kind.rows[0] if kind else 0 for kind in by_kind(tables)))  # type: ignore[arg-type]
+
+
+@kernel_op(flops=_forward_flops)
 def naf_chain(
     x: Tensor,
     parameters: list[Tensor],
@@ -32,18 +49,18 @@ def naf_chain(
 
     In training the other fields of `chain.Saved` follow, and then the parameters' tables.
     """
-    layers, out = Parameters(parameters, blocks), x.new_empty(x.shape, dtype=out_dtype)
-    stacks = _stacks(x, layers, dtype, keep_queries, training)
+    settings = window, dtype, out_dtype, gains, keep_queries, training
+    out, *rest = _outputs(x, parameters, blocks, *settings)
+    layers, stacks, tables = Parameters(parameters, blocks), rest[:_STACKS], rest[_STACKS:]
     if keep_queries and gains is not None:  # nothing writes those of a skipped block
         stacks[0].zero_(), stacks[1].zero_()
-    tables = layers.tables(0, layers.depth) if training else []
     if x.numel():
         dense, local = x.contiguous(), _local(x, window)
-        _launchers()[0](dense, out, layers, local, dtype, gains, stacks, tables, dense is not x)
+        chain.forward(dense, out, layers, local, dtype, gains, stacks, tables, dense is not x)
     return [out, *stacks, *tables]
 
 
-@kernel_op(mutates=("x", "out"))
+@kernel_op(mutates=("x", "out"), flops=lambda x, _, *others: _forward_flops(x, *others))
 def naf_chain_in_place(
     x: Tensor,
     out: Tensor | None,
@@ -55,10 +72,10 @@ def naf_chain_in_place(
     """Inference that works in a dense `x`, and leaves its result there unless `out` is given."""
     if x.numel():
         layers, local = Parameters(parameters, blocks), _local(x, window)
-        _launchers()[0](x, x if out is None else out, layers, local, dtype, overwrite=True)
+        chain.forward(x, x if out is None else out, layers, local, dtype, overwrite=True)
 
 
-@kernel_op
+@kernel_op(flops=_backward_flops)
 def naf_chain_backward(
     grad: Tensor,
     d_queries: list[Tensor],
@@ -70,30 +87,10 @@ def naf_chain_backward(
     gains: Tensor | None,
 ) -> list[Tensor]:
     """The gradients of `x` and of the tables."""
-    d_x, *d_tables = _gradients(grad, d_queries, x, stacks, tables)
     if not x.numel():
-        return [d_x, *(d_table.zero_() for d_table in d_tables)]
-    _launchers()[1](
-        grad.contiguous(),
-        [d.contiguous() for d in d_queries],
-        x.contiguous(),
-        stacks,
-        tables,
-        gains,
-        _local(x, window),
-        dtype,
-        d_x,
-        d_tables,
-    )
-    return [d_x, *d_tables]
-
-
-@functools.cache
-def _launchers() -> tuple[Any, Any]:
-    """Imported late, as they need Triton."""
-    from stereo_accel.kernels.restoration.naf import chain, chain_backward
-
-    return chain.forward, chain_backward.backward
+        return [torch.zeros_like(each) for each in _gradients(grad, d_queries, x, stacks, tables)]
+    dense = grad.contiguous(), [d.contiguous() for d in d_queries], x.contiguous()
+    return chain_backward.backward(*dense, stacks, tables, gains, _local(x, window), dtype)
 
 
 def _local(x: Tensor, window: list[int] | None) -> tuple[int, ...] | None:
@@ -103,53 +100,30 @@ def _local(x: Tensor, window: list[int] | None) -> tuple[int, ...] | None:
     return tuple(window)
 
 
-def _stacks(
-    x: Tensor,
-    layers: Parameters,
-    dtype: torch.dtype,
-    keep_queries: bool,
-    training: bool,
-) -> list[Tensor]:
-    if not (training or keep_queries):
-        return []
-    blocks, fusions, (batch, *pixel) = layers.blocks, layers.fusions, x.shape
-    stacks = [x.new_empty((fusions, batch // 2, *pixel), dtype=dtype) for _ in range(2)]
+def _outputs(x: Tensor, parameters: list[Tensor], blocks: int, *settings: Any) -> list[Tensor]:
+    _, dtype, out_dtype, _, keep_queries, training = settings
+    layers, (batch, *pixel) = Parameters(parameters, blocks), x.shape
+    outputs, fusions = [x.new_empty(x.shape, dtype=out_dtype)], layers.fusions
+    if training or keep_queries:
+        outputs += [x.new_empty((fusions, batch // 2, *pixel), dtype=dtype) for _ in range(2)]
     if training:
         counts = (layers.depth - 1, blocks, min(blocks, fusions), fusions)
-        stacks += [x.new_empty((count, batch, *pixel), dtype=dtype) for count in counts]
+        outputs += [x.new_empty((count, batch, *pixel), dtype=dtype) for count in counts]
         floats = ((fusions, batch, *pixel[:2]), *[(blocks, batch, pixel[2])] * 2)
-        stacks += [x.new_empty(shape, dtype=torch.float32) for shape in floats]
-    return stacks
+        outputs += [x.new_empty(shape, dtype=torch.float32) for shape in floats]
+        outputs += layers.tables(0, layers.depth)
+    return outputs
 
 
-@naf_chain.register_fake
-def _outputs(
-    x: Tensor,
-    parameters: list[Tensor],
-    blocks: int,
-    window: list[int] | None,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    gains: Tensor | None,
-    keep_queries: bool,
-    training: bool,
-) -> list[Tensor]:
-    layers = Parameters(parameters, blocks)
-    return [
-        x.new_empty(x.shape, dtype=out_dtype),
-        *_stacks(x, layers, dtype, keep_queries, training),
-        *(layers.tables(0, layers.depth) if training else ()),
-    ]
-
-
-naf_chain_in_place.register_fake(lambda *_: None)
-
-
-@naf_chain_backward.register_fake
 def _gradients(
     grad: Tensor, d_queries: Any, x: Tensor, stacks: Any, tables: list[Tensor], *_: Any
 ) -> list[Tensor]:
     return [like.new_empty(like.shape) for like in (x, *tables)]
+
+
+naf_chain.register_fake(_outputs)
+naf_chain_in_place.register_fake(lambda *_: None)
+naf_chain_backward.register_fake(_gradients)
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
@@ -178,24 +152,3 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple:
 
 
 naf_chain.register_autograd(_backward, setup_context=_save)
-
-
-def _flops(x: Any, blocks: int, fusions: int) -> int:
-    """What the published layers cost, without channel attention's one product for each window."""
-    batch, height, width, channels = x
-    shape, pixels = (batch, channels, height, width), batch * height * width
-    block = pixels * channels * (12 * channels + 36)
-    return blocks * block + fusions * (4 * pixels * channels**2 + attention_flops(shape, shape))
-
-
-def _forward_flops(x: Any, parameters: Any, blocks: int, *_: Any, **__: Any) -> int:
-    return _flops(x, blocks, Parameters(parameters, blocks).fusions)
-
-
-def _backward_flops(grad: Any, _d: Any, x: Any, _s: Any, tables: Any, *_: Any, **__: Any) -> int:
-    return 2 * _flops(x, *(kind.rows[0] if kind else 0 for kind in by_kind(tables)))  # type: ignore[arg-type]
-
-
-flop_formula("naf_chain")(_forward_flops)
-flop_formula("naf_chain_in_place")(lambda x, _out, *others, **_: _forward_flops(x, *others))
-flop_formula("naf_chain_backward")(_backward_flops)

@@ -11,15 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS
+from stereo_accel.kernels.pointwise.kernels import WARP_GROUPS, chunked_tiles
 from stereo_accel.kernels.restoration.naf import weights
-from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, tiles_of, triton_kernel
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.pointwise import (
     find_layer,
     load_matrix,
     load_tile,
     pixel_tile,
     some_outputs,
+    store_columns,
     store_tile,
     tile_order,
 )
@@ -43,7 +44,8 @@ def window_mean(
 
     Windows shift to stay inside the image, so entries near an edge share theirs. Given a block's
     folded `layers`, each window is written only once, at the index of its first entry, after the
-    layer of channel attention. That layer is linear, so it can precede pooling along the rows.
+    layer of channel attention. That layer is linear, so it can precede pooling along the rows. Its
+    channels are stored in the `tile_order` of `group`.
     """
     batch, height, width, channels = x.shape
     lines, length, inner = (batch, height, width) if dim == 1 else (batch * height, width, 1)
@@ -103,10 +105,11 @@ def row_window_means(
 
 
 def _window_tiles(C: int, x: Tensor, arch: int) -> list[Tile]:
-    names = ("BLOCK", "STEP", "num_warps", "num_stages")
-    if arch not in WARP_GROUPS and side(C) * x.element_size() <= 128:
-        return tiles_of(names, (64, 16, 2, 4), (32, 16, 2, 4))
-    return tiles_of(names, (64, 16, 4, 4), (32, 16, 4, 4))
+    names = ("BLOCK", "CHUNK", "num_warps", "num_stages")
+    if x.dtype == torch.float32:  # sm_90's 64-row products would transpose it in shared memory
+        return chunked_tiles(C, names, (32 if arch in WARP_GROUPS else 64, 32, 4, 3))
+    warps = 2 if C <= 64 and arch not in WARP_GROUPS else 4
+    return chunked_tiles(C, names, (64, 128, warps, 4), (32, 128, warps, 4))
 
 
 @triton_kernel(
@@ -131,7 +134,7 @@ def _window_mean(
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Entry `i` of the `count` results in a line is the mean around entry `i + offset`."""
     if gain is not None and tl.load(gain) == 0:
@@ -140,16 +143,14 @@ def _window_mean(
     first, line = tl.program_id(0) % tiles * BLOCK, tl.program_id(0) // tiles
     origin = (line // inner).to(tl.int64) * length * inner + line % inner
     own = first + tl.arange(0, BLOCK)
-    if matrices is not None:
-        layer = find_layer(matrices, biases, CHANNEL_GAIN, C, False)
     if TRANSPOSED:
         start, stop = tl.maximum(first - size, 0), tl.minimum(first + BLOCK + size, length)
     else:
         start = window_start(first + offset, length, size)
         stop = window_start(first + offset + BLOCK - 1, length, size) + size
     total = tl.full((BLOCK, side(C)), 0.0, tl.float32)
-    for other_first in range(start, stop, STEP):
-        other = other_first + tl.arange(0, STEP)
+    for other_first in range(start, stop, 16):
+        other = other_first + tl.arange(0, 16)
         values = load_tile(x, (origin + other.to(tl.int64) * inner, other < stop), C)
         if TRANSPOSED:
             place = own[:, None] - window_start(other, length, size)[None, :]
@@ -157,10 +158,15 @@ def _window_mean(
             place = other[None, :] - window_start(own + offset, length, size)[:, None]
         band = place.to(tl.uint32) < size.to(tl.uint32)
         total = tl.dot(band.to(values.dtype), values, total, input_precision=PRECISION)
-    total *= 1.0 / size
-    if matrices is not None:
-        total = some_outputs(total, layer, tile_order(tl.arange(0, side(C)), GROUP), C, PRECISION)
-    store_tile(out, (origin + own.to(tl.int64) * inner, own < count), total, C)
+    total, at = total * (1 / size), (origin + own.to(tl.int64) * inner, own < count)
+    if matrices is None:
+        store_tile(out, at, total, C)
+    else:
+        layer = find_layer(matrices, biases, CHANNEL_GAIN, C, False)
+        for chunk in tl.static_range((C + CHUNK - 1) // CHUNK):
+            places = chunk * CHUNK + tl.arange(0, CHUNK)
+            gains = some_outputs(total, layer, tile_order(places, GROUP), C, PRECISION)
+            store_columns(out, at, places, gains, C, C)
 
 
 @triton_kernel(

@@ -44,7 +44,7 @@ class Kind(NamedTuple):
     """NAFBlock or SCAM."""
 
     layers: int  # how many C x C layers it has
-    to_a_norm: int  # and how many of them follow each norm
+    per_norm: int  # and how many of them follow each norm
     vectors: int
     tables: tuple[slice, ...]  # which of its tensors go into each table
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.kernels.convolution.activation import RELU, Activation, Rectifier
+from stereo_accel.kernels.convolution.activation import RELU, Activation, LayerOutput
 from stereo_accel.kernels.convolution.layer import conv_norm, inference_epilogue
 from stereo_accel.kernels.disparity.cost_volume_conv import cpu, op, reference
 from stereo_accel.kernels.runtime.backend import selected, tracing, use_kernel
@@ -48,10 +48,10 @@ def cost_volume_conv_norm(
     weight: Tensor,
     disparities: int | range,
     norm: Any,
-    rectifier: Rectifier = RELU,
+    activation: Activation = RELU,
     columns: slice = slice(None),
-) -> Activation:
-    """`rectifier(norm(cost_volume_conv(...)[..., columns]))`, or with no `norm` only that."""
+) -> LayerOutput:
+    """`activation(norm(cost_volume_conv(...)[..., columns]))`, or with no `norm` only that."""
     left, right, weight = _prepare(left, right, weight)
     levels, (first, stop) = disparity_range(disparities), _bounds(columns, left.shape[3])
     depth = -((levels.start - levels.stop) // levels.step)
@@ -61,9 +61,9 @@ def cost_volume_conv_norm(
             [levels.start, levels.step, depth, first, stop - first],
         )
         if norm is not None and (
-            epilogue := inference_epilogue(norm, None, rectifier, None, left, right, weight)
+            epilogue := inference_epilogue(norm, None, activation, None, left, right, weight)
         ):
-            return Activation(op.expand_taps_folded(*arguments, *epilogue))
+            return LayerOutput(op.expand_taps_folded(*arguments, *epilogue))
         volume = op.expand_taps(*arguments)
     elif _suits_the_cpu(left, weight, depth):
         left_taps, right_taps = _taps(left, right, weight)
@@ -71,7 +71,9 @@ def cost_volume_conv_norm(
     else:
         volume = reference.cost_volume_conv(left, right, weight, levels)[..., columns]
     return (
-        Activation(volume) if norm is None else conv_norm(volume, None, norm, rectifier=rectifier)
+        LayerOutput(volume)
+        if norm is None
+        else conv_norm(volume, None, norm, activation=activation)
     )
 
 

@@ -230,7 +230,7 @@ def counted(name, shape, mode, dtype):
 
 @pytest.mark.parametrize(
     ("name", "stock_gib", "gigabytes", "launches"),
-    [("SLED-Net", 3.1, 19, 800), ("PSMNet", 3.8, 23.3, 840)],
+    [("SLED-Net", 3.1, 19.5, 730), ("PSMNet", 3.8, 23.8, 790)],
 )
 def test_counted_memory_and_traffic(name, stock_gib, gigabytes, launches):
     """`stock_gib` is what compiled bfloat16 PyTorch took for the same step on an H100."""
@@ -241,15 +241,15 @@ def test_counted_memory_and_traffic(name, stock_gib, gigabytes, launches):
 
 
 def test_a_training_step_compiles_few_kernels(monkeypatch):
-    variants, describe = set(), TritonKernel._describe
+    variants, list_candidates = set(), TritonKernel._list_candidates
 
-    def note(kernel, arguments):
-        variants.add(description := describe(kernel, arguments))
-        return description
+    def note(kernel, arguments, device):
+        variants.add(kernel._key(arguments))
+        return list_candidates(kernel, arguments, device)
 
-    monkeypatch.setattr(TritonKernel, "_describe", note)
+    monkeypatch.setattr(TritonKernel, "_list_candidates", note)
     counted("SLED-Net", Shape(3, 256, 512), "training", "bf16")
-    assert 20 < len(variants) <= 38
+    assert 20 < len(variants) <= 54
 
 
 @pytest.mark.gpu

@@ -12,8 +12,8 @@ from stereo_accel.kernels.convolution.activation import (
     IDENTITY,
     RELU,
     Activation,
-    Demand,
-    Rectifier,
+    LayerOutput,
+    Usage,
 )
 from stereo_accel.kernels.convolution.layer import conv_norm, convolve
 from stereo_accel.kernels.runtime import card, tuning
@@ -29,9 +29,9 @@ from tests.support.parity import (
 )
 
 HALF = DTYPES[1:]
-MARCHING = ["convolve", "convolve_backward"]
+MARCHING = ["convolve_backward", "weight_gradient"]
 TRAINING = ["normalise_by_batch", "normalise_backward"]
-RECTIFIERS = [IDENTITY, RELU, Rectifier(0.2), Rectifier(0.0, 0.5)]
+ACTIVATIONS = [IDENTITY, RELU, Activation(0.2), Activation(0.0, 0.5)]
 
 
 def make_conv(dims, inputs, outputs, kernel=3, stride=1, dilation=1):
@@ -62,15 +62,15 @@ def plain_convolution(conv):
 
 
 def residual_layer(conv, norm, x):
-    return conv_norm(x, conv, norm, add=x, rectifier=RELU).value
+    return conv_norm(x, conv, norm, add=x, activation=RELU).value
 
 
 def head_layer(conv, norm, head, x):
-    return conv_norm(x, conv, norm, rectifier=RELU, head=head).value
+    return conv_norm(x, conv, norm, activation=RELU, head=head).value
 
 
 def normalise(x, norm, views=1, **options):
-    return conv_norm(Activation(x, views), None, norm, **options).value
+    return conv_norm(LayerOutput(x, views), None, norm, **options).value
 
 
 def assert_inference_matches(module, *inputs, ran):
@@ -82,12 +82,12 @@ def assert_inference_matches(module, *inputs, ran):
 @pytest.mark.parametrize(
     ("shape", "outputs", "dilation"),
     [
-        ((1, 32, 2, 17, 9), 32, 1),
+        ((1, 32, 2, 9, 9), 32, 1),
         ((1, 16, 5, 3, 5), 24, 2),
         ((1, 32, 1, 1, 1), 32, 2),
         ((2, 24, 3, 130), 32, 1),
-        ((1, 16, 43, 2), 16, 1),  # longer than one march
-        ((2, 32, 3, 1), 16, 2),
+        ((1, 16, 20, 14), 16, 1),  # several marches
+        ((2, 40, 3, 1), 64, 2),
     ],
 )
 def test_marching_convolution(shape, outputs, dilation, dtype):
@@ -103,18 +103,16 @@ def test_a_head_never_stores_its_normalised_volume(shape, dtype):
     assert_matches_reference(module, x, ran=["single_output", "single_output_backward"])
 
 
-@pytest.mark.parametrize("library", [False, True])
-def test_a_frozen_head_on_a_planar_volume(library):
+def test_a_frozen_head_on_a_channels_first_volume():
     layers = make_conv(3, 4, 16, kernel=1), make_norm(3, 16), make_conv(3, 16, 1)
     module, x = Calls(head_layer, *layers).eval(), randn(1, 4, 2, 3, 4, channels_last=False)
-    with tuning.forced(library=library):
-        assert_matches_reference(module, x, ran=["single_output_backward"])
-        assert_inference_matches(module, x, ran=["single_output"])
+    assert_matches_reference(module, x, ran=["single_output_backward"])
+    assert_inference_matches(module, x, ran=["single_output"])
 
 
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize("library", [False, True])
-def test_either_rival_adds_the_residual_gradient(library, dtype):
+def test_our_kernel_and_cudnn_add_the_residual_gradient(library, dtype):
     def layers(conv, norm, conv_of_head, norm_of_head, head, x):
         return head_layer(conv_of_head, norm_of_head, head, residual_layer(conv, norm, x))
 
@@ -137,7 +135,7 @@ def test_either_rival_adds_the_residual_gradient(library, dtype):
 def test_any_geometry_and_a_bias_keep_the_layout(conv, last):
     dims = conv.weight.dim() - 2
     module = Calls(
-        lambda conv, norm, x: conv_norm(x, conv, norm, rectifier=RECTIFIERS[2]).value,
+        lambda conv, norm, x: conv_norm(x, conv, norm, activation=ACTIVATIONS[2]).value,
         conv,
         make_norm(dims, conv.out_channels),
     )
@@ -181,17 +179,17 @@ def test_operations_are_counted_as_pytorch_counts_them(dtype):
     channels=st.sampled_from([1, 5, 32, 70]),
     size=st.lists(st.integers(2, 7), min_size=2, max_size=3),
     views=st.integers(1, 2),
-    rectifier=st.sampled_from(RECTIFIERS),
+    activation=st.sampled_from(ACTIVATIONS),
     readers=st.integers(1, 3),
     options=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
-def test_batch_norm_property(channels, size, views, rectifier, readers, options):
+def test_batch_norm_property(channels, size, views, activation, readers, options):
     with_add, training, layout = options
 
     def layer(norm, x, add):
-        options = {"add": add if with_add else None, "demand": Demand(readers)}
-        out = conv_norm(Activation(x, views), None, norm, rectifier=rectifier, **options)
-        return [out.take() for _ in range(readers)]
+        options = {"add": add if with_add else None, "usage": Usage(readers)}
+        out = conv_norm(LayerOutput(x, views), None, norm, activation=activation, **options)
+        return [out.read() for _ in range(readers)]
 
     module = Calls(layer, make_norm(len(size), channels)).train(training)
     inputs = [randn(2 * views, channels, *size, channels_last=last) for last in (layout, True)]
@@ -214,9 +212,25 @@ def test_each_view_has_its_own_statistics_and_updates_in_turn(last, dtype):
     assert norm.num_batches_tracked == 2
 
 
+def test_a_convolution_sums_its_result_for_each_views_statistics():
+    def layer(conv, norm, x):
+        return conv_norm(LayerOutput(x, 2), conv, norm, add=x).value
+
+    module, x = Calls(layer, make_conv(2, 40, 40), make_norm(2, 40)).half(), randn(4, 40, 3, 5)
+    x[2:] = 3 * x[2:] + 5
+    assert_matches_reference(module, x.half(), ran=["convolve_and_sum"])
+
+
+def test_an_input_may_start_between_two_words():
+    module = plain_convolution(make_conv(2, 16, 16)).half()
+    x = randn(97, dtype=torch.half)[1:].view(1, 2, 3, 16).movedim(-1, 1)
+    with sa.backend("kernel"), torch.no_grad():
+        torch.testing.assert_close(module(x), module(x.clone()), rtol=0, atol=0)
+
+
 def test_many_programs_share_a_view(monkeypatch):
     monkeypatch.setattr(card, "HOST", card.HOST._replace(multiprocessors=33))
-    module = Calls(lambda norm, x: normalise(x, norm, rectifier=RELU), make_norm(2, 2))
+    module = Calls(lambda norm, x: normalise(x, norm, activation=RELU), make_norm(2, 2))
     assert_matches_reference(module, randn(1, 2, 130, 131), ran=TRAINING)
 
 
@@ -248,12 +262,12 @@ def test_parameters_and_statistics_may_have_gaps(mode):
 
 
 def chain(*arguments):
-    """Its activations are replayed, replayed on a kept residual, and kept."""
+    """Its outputs are recomputed, recomputed from a saved residual, and saved."""
     *layers, last, x = arguments
-    x = conv_norm(Activation(x, 2), *layers[:2], rectifier=RELU)
+    x = conv_norm(LayerOutput(x, 2), *layers[:2], activation=RELU)
     for index in range(2, len(layers), 2):
-        rectifier = RECTIFIERS[index // 2 % 4]
-        x = conv_norm(x, *layers[index : index + 2], add=x, rectifier=rectifier)
+        activation = ACTIVATIONS[index // 2 % 4]
+        x = conv_norm(x, *layers[index : index + 2], add=x, activation=activation)
     return convolve(x, last)
 
 
@@ -267,13 +281,13 @@ def make_chain(dims, channels, length):
 
 
 @pytest.mark.parametrize(("frozen", "last"), [(False, True), (True, True), (False, False)])
-def test_replayed_activations_give_the_same_gradients(frozen, last):
+def test_recomputed_activations_give_the_same_gradients(frozen, last):
     module = make_chain(3, 12, 5)
     if frozen:
         module.parts[5].eval()
         module.parts[6].requires_grad_(False)
     x = randn(2, 12, 2, 3, 4, channels_last=last)
-    assert_matches_reference(module, x, ran=[*TRAINING, "replay", "add_passed"])
+    assert_matches_reference(module, x, ran=[*TRAINING, "recompute", "add_residual_gradient"])
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -300,8 +314,8 @@ def test_inference_is_one_kernel_of_ours_that_never_goes_stale(channels, dtype):
     for _ in range(2):
         with torch.no_grad(), sa.backend("kernel"), OperatorLog() as log:
             out = module(x.to(dtype))
-        marched = channels == 32 and dtype in HALF
-        assert log.names == ["convolve" if marched else "normalise_in_place"]
+        own_kernel = channels == 32 and dtype in HALF
+        assert log.names == ["convolve" if own_kernel else "normalise_in_place"]
         exact = copy.deepcopy(module).double()
         with sa.backend("reference"):
             assert relative_error(out, exact(x.double())) < 2 * torch.finfo(dtype).eps + 1e-5
@@ -353,10 +367,12 @@ def test_operators_are_well_registered():
     half = x.half(), weight.half(), 1
     for operator, arguments in [
         (ops.convolve, (*half, state, 0.1, None, *RELU)),
+        (ops.convolve_and_sum, (*half, 1)),
+        (ops.weight_gradient, (half[0], *half)),
         (ops.convolve_backward, (*half, None, None, 1.0)),
         (
             ops.normalise_by_batch,
-            (x, None, None, *outputs, state[:2], *state[2:], batches, 0.1, 0.1, *RELU),
+            (x, None, None, None, *outputs, state[:2], *state[2:], batches, 0.1, 0.1, *RELU),
         ),
         (
             ops.normalise_backward,

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stereo_accel.kernels.convolution.activation import Activation
+from stereo_accel.kernels.convolution.activation import LayerOutput
 from stereo_accel.kernels.convolution.layer import conv_norm_resized
 from stereo_accel.kernels.convolution.resample import average_pool, reference, resize
 from stereo_accel.kernels.runtime.backend import selected
@@ -63,7 +63,7 @@ class Merge(torch.nn.Module):
                 x, skip.shape[2:], mode="trilinear", align_corners=self.align_corners
             )
             return self.norm(self.conv(large)) + skip
-        parts = Activation(x), self.conv, self.norm, Activation(skip)
+        parts = LayerOutput(x), self.conv, self.norm, LayerOutput(skip)
         return conv_norm_resized(*parts, self.align_corners).value
 
 

@@ -18,7 +18,7 @@ from stereo_accel.acceleration.rules.volumes import Volume
 from stereo_accel.acceleration.swap import Swap
 from stereo_accel.kernels.convolution.activation import IDENTITY
 from stereo_accel.kernels.runtime.layout import channels_last
-from stereo_accel.nn.fusion import rectifier_of, run_layers
+from stereo_accel.nn.fusion import activation_of, run_layers
 from stereo_accel.ops._cost_volume_conv import cost_volume_conv_norm
 
 _CONVOLUTIONS = {
@@ -224,7 +224,7 @@ def without_volumes(swaps: list[Swap]) -> list[Swap]:
 def _convolving(fused: Fused, levels: range) -> Any:
     def call(left: Tensor, right: Tensor, *tensors: Tensor) -> Tensor:
         conv, norm, *rest = fused.modules(tensors)
-        rectifier = rectifier_of(rest[0]) if rest else None
+        rectifier = activation_of(rest[0]) if rest else None
         views = channels_last(left), channels_last(right)
         out = cost_volume_conv_norm(*views, conv.weight, levels, norm, rectifier or IDENTITY).value
         rest = rest[rectifier is not None :]

@@ -138,6 +138,7 @@ FAMILIES = {
     "ConvNorm2d": Family(
         partial(_residual, sa.nn.ConvNorm2d, 64), (64,), channels_last=False, has_relu=True
     ),
+    "narrow ConvNorm2d": Family(partial(_residual, sa.nn.ConvNorm2d, 64), (64,), has_relu=True),
     "ConvNorm3d": Family(partial(_residual, sa.nn.ConvNorm3d, 32), (32,), (4,), has_relu=True),
     "cost head": Family(_head, (32,), (4,), has_relu=True),
     "resampling": Family(_down_and_up, (32,), (4,), has_relu=True),

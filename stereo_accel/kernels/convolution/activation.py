@@ -1,4 +1,4 @@
-"""What fused layers hand to each other: a tensor, with what spares the backward pass some work."""
+"""The activation functions that kernels apply, and what one fused layer hands to the next."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Rectifier(NamedTuple):
-    """Multiplies what is below 0 by `slope`. With a `ceiling`, as in ReLU6, the slope is 0."""
+class Activation(NamedTuple):
+    """LeakyReLU, which is ReLU at slope 0 and nothing at 1. ReLU6 also has a `ceiling`."""
 
     slope: float
     ceiling: float = math.inf
@@ -22,57 +22,59 @@ class Rectifier(NamedTuple):
         return F.relu_(x) if self.ceiling == math.inf else F.hardtanh_(x, 0.0, self.ceiling)
 
 
-IDENTITY, RELU = Rectifier(1.0), Rectifier(0.0)
+IDENTITY, RELU = Activation(1.0), Activation(0.0)
 
 
-class Recipe(NamedTuple):
-    """A batch norm's result, as `rectifier(scale * raw + shift + base)`.
+class Recomputation(NamedTuple):
+    """How to compute a layer's output again, as `activation(scale * raw + shift + base)`.
 
-    The norm has to keep `raw`, and the next convolution would keep the result: two large tensors a
-    layer. It keeps this instead, and one pass replays it when the weight's gradient is due.
+    Batch norm saves its input `raw` for backward, and the next convolution would save the output:
+    two large tensors a layer. It saves this instead, and recomputes the output when it needs it.
     """
 
     raw: Tensor
-    coefficients: Tensor
-    base: Tensor | None
-    rectifier: Rectifier
+    coefficients: Tensor  # the norm's scale and shift
+    base: Tensor | None  # a residual
+    activation: Activation
 
 
-class Demand(NamedTuple):
-    """What will become of a layer's result in training. It steers cost, and never the values."""
+class Usage(NamedTuple):
+    """How a layer's output will be used in training. This affects speed and memory, not values."""
 
-    readers: int = 1  # each gets an alias
-    kept: bool = False  # in place of a recipe, which would cost each convolution a replay
-
-
-ONCE = Demand()
+    readers: int = 1  # how many layers read it
+    saved: bool = False  # save it for backward instead of recomputing it
 
 
-class Activation:
-    """A batch of `views` equal parts in a row, each with batch statistics of its own.
+ONCE = Usage()
 
-    Where several layers read `value`, each takes one of its `aliases`. Their gradients then arrive
-    apart, and the producer's kernel adds them as it reads them, where autograd would take a pass.
+
+class LayerOutput:
+    """A tensor, with what makes the backward pass of the layers that read it cheaper.
+
+    Its batch is `views` equal parts, such as left and right images, which batch norm keeps apart.
+    If several layers read it, each gets one of its `aliases`. Their gradients then arrive
+    separately, and our kernel adds them as it loads them, which saves autograd's own addition.
     """
 
     def __init__(
         self,
         value: Tensor,
         views: int = 1,
-        recipe: Recipe | None = None,
+        recomputation: Recomputation | None = None,
         aliases: Sequence[Tensor] = (),
     ) -> None:
-        self.value, self.views, self.recipe, self.aliases = value, views, recipe, list(aliases)
+        self.value, self.views = value, views
+        self.recomputation, self.aliases = recomputation, list(aliases)
 
-    def take(self) -> Tensor:
+    def read(self) -> Tensor:
         """The tensor, for an operator that only reads it."""
         return self.aliases.pop() if self.aliases else self.value
 
     def release(self) -> Tensor:
-        """The tensor, for code that may change it in place or watch its gradient."""
-        self.recipe, self.aliases = None, []
+        """The tensor, for code that may change it in place or hook its gradient."""
+        self.recomputation, self.aliases = None, []
         return self.value
 
 
-def as_activation(x: Tensor | Activation) -> Activation:
-    return x if isinstance(x, Activation) else Activation(x)
+def as_layer_output(x: Tensor | LayerOutput) -> LayerOutput:
+    return x if isinstance(x, LayerOutput) else LayerOutput(x)

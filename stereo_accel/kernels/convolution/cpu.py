@@ -2,7 +2,7 @@
 
 The norm is folded into the weights in each call. A 3x3x3 convolution takes Winograd's F(4, 3)
 along the depth: six 2D convolutions give four planes, in place of twelve. Its planes pass through
-in small groups, so that the transforms, the residual and the rectifier find them in the cache.
+in small groups, so that the transforms, the residual and the activation find them in the cache.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.kernels.convolution.activation import IDENTITY, Rectifier
+from stereo_accel.kernels.convolution.activation import IDENTITY, Activation
 from stereo_accel.kernels.convolution.batch_norm.reference import finish
 from stereo_accel.kernels.convolution.conv.reference import Geometry, geometry_of, keeping_size
 from stereo_accel.kernels.runtime.backend import selected, tracing
@@ -21,7 +21,7 @@ from stereo_accel.kernels.runtime.precision import compute_dtype
 # A polynomial's values at these points and at infinity determine it. These round the least.
 _POINTS = (1.0, 0.0, -1.0, 0.5, -2.0)
 _GROUP_ELEMENTS = 1 << 18  # in each of a group's six inputs
-FEWEST_PIXELS = 2048  # that repay the work on the weights
+FEWEST_PIXELS = 2048  # that make folding worth its cost, with 16 channels or more
 
 
 def _evaluation(coefficients: int) -> Tensor:
@@ -34,22 +34,33 @@ _OF_WEIGHTS = _evaluation(3).float()
 _OF_PRODUCTS = _evaluation(4).T.float().contiguous()
 
 
+def is_small(x: Tensor) -> bool:
+    return x.numel() < FEWEST_PIXELS * max(x.shape[1], 16)
+
+
 def applies(x: Tensor, conv: Any, *others: Tensor | None) -> bool:
     """Whether this is float32 inference on the CPU, on an input that is not tiny."""
-    if not x.is_cpu or tracing() or selected() == "reference" or type(x) is not Tensor:
+    if (
+        not x.is_cpu
+        or tracing()
+        or is_small(x)
+        or selected() == "reference"
+        or type(x) is not Tensor
+    ):
         return False
     weight = conv.weight
     tensors = [each for each in (x, weight, conv.bias, *others) if each is not None]
     return (
         not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-        and x.numel() >= FEWEST_PIXELS * x.shape[1]
         and x.shape[1] == conv.in_channels
         and compute_dtype(x) == torch.float32
         and all(each.dtype == torch.float32 for each in tensors)
     )
 
 
-def conv_norm(x: Tensor, conv: Any, norm: Any, add: Tensor | None, rectifier: Rectifier) -> Tensor:
+def conv_norm(
+    x: Tensor, conv: Any, norm: Any, add: Tensor | None, activation: Activation
+) -> Tensor:
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
     weight = conv.weight.unflatten(0, (conv.groups, -1))
@@ -60,7 +71,7 @@ def conv_norm(x: Tensor, conv: Any, norm: Any, add: Tensor | None, rectifier: Re
         (weight * by_output).flatten(0, 1),
         torch.addcmul(norm.bias, mean, scale, value=-1),
     )
-    return convolve(x, weight, bias, geometry_of(conv), add, rectifier)
+    return convolve(x, weight, bias, geometry_of(conv), add, activation)
 
 
 def convolve(
@@ -69,17 +80,17 @@ def convolve(
     bias: Tensor | None,
     geometry: Geometry,
     add: Tensor | None = None,
-    rectifier: Rectifier = IDENTITY,
+    activation: Activation = IDENTITY,
 ) -> Tensor:
     dilation, last = geometry[2][0], x.stride(1) == 1
     if weight.shape[2:] == (3, 3, 3) and geometry == keeping_size(3, dilation):
         if len(weight) == 1 and dilation == 1:
-            return finish(_to_one_channel(channels_last(x), weight, bias), add, rectifier)
+            return finish(_to_one_channel(channels_last(x), weight, bias), add, activation)
         if suits_winograd(x, weight, dilation):
-            out = _by_winograd(channels_last(x), weight, bias, dilation, add, rectifier)
+            out = _by_winograd(channels_last(x), weight, bias, dilation, add, activation)
             return out if last else out.contiguous()
     out = torch.convolution(x, weight, bias, *geometry)
-    return finish(channels_last(out) if last else out, add, rectifier)
+    return finish(channels_last(out) if last else out, add, activation)
 
 
 def suits_winograd(x: Tensor, weight: Tensor, dilation: int) -> bool:
@@ -109,7 +120,7 @@ def _by_winograd(
     bias: Tensor | None,
     dilation: int,
     add: Tensor | None,
-    rectifier: Rectifier,
+    activation: Activation,
 ) -> Tensor:
     batch, inputs, depth, height, width = x.shape
     out = empty_channels_last((batch, len(weight), depth, height, width), x)
@@ -142,7 +153,7 @@ def _by_winograd(
             wanted = slice(first, first + 4 * dilation, dilation)
             planes = targets[image, wanted]
             torch.mm(_OF_PRODUCTS[: len(planes)], products[:, place], out=planes)
-            result = finish(planes, None if added is None else added[image, wanted], rectifier)
+            result = finish(planes, None if added is None else added[image, wanted], activation)
             if result is not planes:
                 planes.copy_(result)
     return out

@@ -1,4 +1,4 @@
-"""The two layouts that batch norm takes: channels last, and channels first, or planar."""
+"""The two layouts that batch norm takes: channels last and channels first."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,12 @@ from stereo_accel.kernels.runtime.layout import channels_last
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x` without gaps, in the layout that it is nearer to."""
+    """`x` contiguous: channels last if its channels are innermost, and otherwise first."""
     return channels_last(x) if x.stride(1) == 1 else x.contiguous()
 
 
-def is_planar(x: Tensor) -> bool:
-    """Whether a dense `x` has its channels first. Where both layouts are true of it, it has not."""
+def is_channels_first(x: Tensor) -> bool:
+    """Whether a dense `x` has its channels first. One that is in both layouts counts as last."""
     return not x.is_contiguous(memory_format=innermost_channels(x))
 
 
@@ -20,8 +20,8 @@ def innermost_channels(x: Tensor) -> torch.memory_format:
     return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
 
 
-def in_layout(x: Tensor, planar: bool) -> Tensor:
-    return x.contiguous() if planar else channels_last(x)
+def in_layout(x: Tensor, channels_first: bool) -> Tensor:
+    return x.contiguous() if channels_first else channels_last(x)
 
 
 def like(model: Tensor, x: Tensor) -> Tensor:
@@ -29,3 +29,19 @@ def like(model: Tensor, x: Tensor) -> Tensor:
     if x.stride() == model.stride() and x.shape == model.shape and x.dtype == model.dtype:
         return x
     return torch.empty_like(model).copy_(x)
+
+
+def as_filter(weight: Tensor, x: Tensor) -> Tensor:
+    """`weight` in the dtype and layout of `x`, by at most one copy."""
+    if x.stride(1) != 1:
+        return weight.to(x.dtype)
+    layout = innermost_channels(weight)
+    if weight.dtype == x.dtype and weight.is_contiguous(memory_format=layout):
+        return weight
+    return weight.to(x.dtype, memory_format=layout)
+
+
+def channel_groups(channels: int) -> dict[str, int]:
+    """`channels` as `groups` of `VECTOR`, which tells a kernel that it may load vectors."""
+    vector = 1 if channels % 8 else 8
+    return {"groups": channels // vector, "VECTOR": vector}

@@ -1,4 +1,4 @@
-"""Batch norm, a residual and a rectifier, as the end of the kernel that makes their input."""
+"""Batch norm, a residual and an activation, applied by the kernel that computes their input."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def epilogue_arguments(out: Tensor, epilogue: Epilogue) -> dict[str, Any]:
 
 
 def checked_norm(norm: Sequence[Tensor], x: Tensor) -> tuple[Tensor, ...]:
-    """`norm`'s tensors, dense. Kernels index them unchecked, so they have to fit `x`."""
+    """`norm`'s tensors, dense. Kernels do not check that they fit `x`, so this does."""
     channels = x.shape[1]
     for tensor in norm:
         if tensor.numel() != channels:

@@ -8,14 +8,6 @@ import triton
 import triton.language as tl
 
 
-def in_groups(channels: int) -> dict[str, int]:
-    return (
-        {"groups": channels, "VECTOR": 1}
-        if channels % 8
-        else {"groups": channels // 8, "VECTOR": 8}
-    )
-
-
 def count_blocks(groups: int, vector: int, block: int) -> int:
     return -(-groups * vector // block)
 

@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
+_INFINITY = tl.constexpr(float("inf"))
+
 
 @triton.jit
 def standardisation(
     norm: tl.tuple, eps: tl.tensor, channel: tl.tensor, live: tl.tensor
 ) -> tl.tuple:
-    """Mean and inverse deviation, by `(weight, bias, mean, variance[, convolution's bias])`."""
+    """Mean and inverse standard deviation. `norm` is as in `Epilogue`."""
     mean = tl.load(norm[2] + channel, live, 0.0).to(tl.float32)
     if len(norm) == 5:
         mean -= tl.load(norm[4] + channel, live, 0.0).to(tl.float32)
@@ -19,12 +21,12 @@ def standardisation(
 def affine(
     norm: tl.tuple,
     mean: tl.tensor,
-    inverse_deviation: tl.tensor,
+    inverse_std: tl.tensor,
     channel: tl.tensor,
     live: tl.tensor,
 ) -> tl.tuple:
     """The scale and shift that standardise, and then apply `norm`'s weight and bias."""
-    scale = tl.load(norm[0] + channel, live, 0.0).to(tl.float32) * inverse_deviation
+    scale = tl.load(norm[0] + channel, live, 0.0).to(tl.float32) * inverse_std
     return scale, tl.load(norm[1] + channel, live, 0.0).to(tl.float32) - mean * scale
 
 
@@ -34,52 +36,41 @@ def fold(norm: "tl.tuple | None", eps: tl.tensor, channel: tl.tensor, live: tl.t
     scale = tl.full(channel.shape, 1.0, tl.float32)
     shift = tl.zeros(channel.shape, tl.float32)
     if norm is not None:
-        mean, inverse_deviation = standardisation(norm, eps, channel, live)
-        scale, shift = affine(norm, mean, inverse_deviation, channel, live)
+        mean, inverse_std = standardisation(norm, eps, channel, live)
+        scale, shift = affine(norm, mean, inverse_std, channel, live)
     return scale, shift
 
 
 @triton.jit
-def leak(tile: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    """`tile * slope`, where a slope of 0 stops infinities too."""
-    return tl.where(slope == 0, 0.0, tile * slope)
+def multiply(tile: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """`tile * factor`, except that a factor of 0 gives 0 for infinities too."""
+    return tl.where(factor == 0, 0.0, tile * factor)
 
 
 @triton.jit
-def activate(tile: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    """LeakyReLU, which is ReLU at slope 0 and nothing at 1. NaN stays NaN, as in PyTorch."""
-    return tl.where(tile < 0, leak(tile, slope), tile)
+def activate(tile: tl.tensor, slope: tl.constexpr, ceiling: tl.constexpr = _INFINITY) -> tl.tensor:
+    """ReLU at slope 0, nothing at 1, and otherwise LeakyReLU. NaN stays NaN, as in PyTorch."""
+    if slope == 0:
+        tile = tl.maximum(tile, 0.0, tl.PropagateNan.ALL)
+    elif slope != 1:
+        tile = tl.where(tile < 0, tile * slope, tile)
+    return tl.minimum(tile, ceiling, tl.PropagateNan.ALL) if ceiling < _INFINITY else tile
 
 
 @triton.jit
-def rectify(tile: tl.tensor, slope: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
-    return tl.where(tile > ceiling, ceiling, activate(tile, slope))
+def is_linear(tile: tl.tensor, ceiling: tl.constexpr) -> tl.tensor:
+    """Where `activate` passes a gradient unchanged."""
+    return (tile > 0) & (tile < ceiling) if ceiling < _INFINITY else tile > 0
 
 
 @triton.jit
-def is_open(tile: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
-    """Where `rectify` lets a gradient through whole."""
-    return (tile > 0) & (tile < ceiling)
+def activation_gradient(grad: tl.tensor, linear: tl.tensor, slope: tl.constexpr) -> tl.tensor:
+    """The gradient of `activate`'s input, given where that `is_linear`."""
+    if slope != 1:
+        grad = tl.where(linear, grad, 0.0 if slope == 0 else grad * slope)
+    return grad
 
 
 @triton.jit
-def through_bits(grad: tl.tensor, word: tl.tensor, lane: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    """`grad` behind a rectifier, where each pixel's `word` has a bit for each open `lane`."""
-    return tl.where((word.to(tl.int32) >> lane) & 1 == 1, grad, leak(grad, slope))
-
-
-@triton.jit
-def finish(
-    tile: tl.tensor,
-    scale: tl.tensor,
-    shift: tl.tensor,
-    add: "tl.tensor | None",
-    at: tl.tensor,
-    live: tl.tensor,
-    slope: tl.tensor,
-    ceiling: tl.tensor,
-) -> tl.tensor:
-    tile = tile * scale + shift
-    if add is not None:
-        tile += tl.load(add + at, live, 0.0).to(tl.float32)
-    return rectify(tile, slope, ceiling)
+def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    return word.to(tl.int32) & (1 << lane) != 0

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stereo_accel.kernels.convolution.activation import Activation, Demand
+from stereo_accel.kernels.convolution.activation import LayerOutput, Usage
 from stereo_accel.kernels.convolution.resample import average_pool, resize
 from stereo_accel.kernels.runtime.backend import exporting
-from stereo_accel.models.disparity.layers import AveragePool2d, stock_window, with_relus
+from stereo_accel.models.disparity.layers import AveragePool2d, fusable_window, with_relus
 from stereo_accel.nn.convolution import ConvNorm2d
 from stereo_accel.nn.fusion import Block, FusedSequential, run, unrolled
 
@@ -29,13 +29,13 @@ class ResidualBlock(Block):
         self.conv2 = ConvNorm2d(width, width, dilation=dilation)
         projected = stride > 1 or inputs != width
         self.downsample = ConvNorm2d(inputs, width, 1, stride) if projected else None
-        # Keeping an input trades memory for a replay. This much stays within half of PyTorch's.
-        self.demand = Demand(readers=2, kept=projected or dilation > 1)
+        # Saving these inputs avoids recomputing them, and still needs under half PyTorch's memory.
+        self.usage = Usage(readers=2, saved=projected or dilation > 1)
 
-    def flow(self, x: Activation, demand: Demand) -> Activation:
+    def forward_fused(self, x: LayerOutput, usage: Usage) -> LayerOutput:
         downsample = self.downsample
         shortcut = x if downsample is None else run(x, downsample)
-        return run(x, self.conv1, self.conv2, shortcut, demand=demand)
+        return run(x, self.conv1, self.conv2, shortcut, usage=usage)
 
 
 class FeatureExtractor(Block):
@@ -57,25 +57,25 @@ class FeatureExtractor(Block):
         joined = ConvNorm2d(STAGE_CHANNELS + 32 * len(WINDOWS) * pyramid, 128)
         self.lastconv = FusedSequential(joined, nn.ReLU(), projection)
 
-    def flow(self, x: Activation, demand: Demand) -> Activation:
-        shallow = run(x, self.firstconv, self.layer1, self.layer2, demand=Demand(2, kept=True))
+    def forward_fused(self, x: LayerOutput, usage: Usage) -> LayerOutput:
+        shallow = run(x, self.firstconv, self.layer1, self.layer2, usage=Usage(2, saved=True))
         deep = run(shallow, self.layer3, self.layer4)
         contexts = self._contexts(deep) if self.pyramid else []
-        x = Activation(torch.cat([shallow.value, deep.value, *contexts], 1), x.views)
-        return run(x, self.lastconv, demand=demand)
+        x = LayerOutput(torch.cat([shallow.value, deep.value, *contexts], 1), x.views)
+        return run(x, self.lastconv, usage=usage)
 
-    def _contexts(self, deep: Activation) -> list[Tensor]:
-        """From ever larger windows, each at `deep`'s size."""
+    def _contexts(self, deep: LayerOutput) -> list[Tensor]:
+        """The pyramid's branches, smallest window first, each resized to `deep`'s size."""
         size = deep.value.shape[2:]
         contexts, means, covered = [], deep.value, 1
         for name in reversed(WINDOWS):
             layers, source = unrolled(getattr(self, name)), deep
-            if layers and (window := stock_window(layers[0])):
-                # Pooling the last level again is the same, unless the map cuts the window short.
+            if layers and (window := fusable_window(layers[0])):
+                # Pool the previous level's means, unless the window is larger than the map.
                 if exporting() or size[0] < window or size[1] < window or window % covered:
                     means, covered = deep.value, 1
                 means, covered = average_pool(means, window // covered), window
-                layers, source = layers[1:], Activation(means, deep.views)
+                layers, source = layers[1:], LayerOutput(means, deep.views)
             contexts.append(resize(run(source, *layers).value, size, self.align_corners))
         return contexts
 

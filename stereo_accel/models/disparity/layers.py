@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stereo_accel.kernels.convolution.activation import Activation
+from stereo_accel.kernels.convolution.activation import LayerOutput
 from stereo_accel.kernels.convolution.resample import average_pool
 from stereo_accel.nn.convolution import ConvNorm3d
 from stereo_accel.nn.fusion import FusedSequential, call
@@ -34,15 +34,15 @@ def whole_window(pool: Any) -> int | None:
     return window if tiles and not pool.ceil_mode and pool.divisor_override is None else None
 
 
-def stock_window(pool: Any) -> int | None:
-    """The same, for a module that may have been replaced or hooked."""
+def fusable_window(pool: Any) -> int | None:
+    """The same, or None if `pool` has been replaced or has a hook."""
     ours = type(pool) in (AveragePool2d, AveragePool3d) and is_plain(pool)
     return whole_window(pool) if ours else None
 
 
-def pooled(pool: nn.Module, x: Activation) -> Activation:
-    window = stock_window(pool)
-    return call(pool, x) if window is None else Activation(average_pool(x.take(), window), x.views)
+def pooled(pool: nn.Module, x: LayerOutput) -> LayerOutput:
+    window = fusable_window(pool)
+    return call(pool, x) if window is None else LayerOutput(average_pool(x.read(), window), x.views)
 
 
 def with_relus(*pairs: nn.Module) -> FusedSequential:

@@ -1,4 +1,8 @@
-"""What SLED-Net and PSMNet share: all but the regulariser between the volume and the heads."""
+"""What SLED-Net and PSMNet share: everything but the 3D layers, which are in `_regularise`.
+
+`forward` calls `estimate`, which applies the feature network, `costs` and `ops.soft_argmin`. Every
+layer is applied by `nn.fusion.run`, which fuses convolutions with what follows them.
+"""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -9,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stereo_accel import ops
-from stereo_accel.kernels.convolution.activation import IDENTITY, Activation, Demand
+from stereo_accel.kernels.convolution.activation import IDENTITY, LayerOutput, Usage
 from stereo_accel.kernels.convolution.conv.reference import geometry_of, keeping_size
 from stereo_accel.kernels.convolution.layer import is_convolution, is_norm
 from stereo_accel.kernels.disparity.cost_volume.reference import cost_volume
@@ -28,7 +32,7 @@ from stereo_accel.models.disparity.features import (
 )
 from stereo_accel.models.disparity.layers import with_relus
 from stereo_accel.nn.convolution import ConvNorm3d
-from stereo_accel.nn.fusion import rectifier_of, run, unrolled
+from stereo_accel.nn.fusion import activation_of, run, unrolled
 from stereo_accel.nn.stock import is_plain
 from stereo_accel.ops._cost_volume_conv import cost_volume_conv_norm
 
@@ -68,7 +72,7 @@ class CostVolumeNetwork(nn.Module):
 
     loss_weights: tuple[float, ...]
     stride = STRIDE
-    _first_demand = Demand(readers=2)  # on the result of `dres0`
+    _first_usage = Usage(readers=2)  # how the result of `dres0` is used
 
     def __init__(
         self,
@@ -180,7 +184,7 @@ class CostVolumeNetwork(nn.Module):
         check_views(left, right, 3)
         (batch, _, height, width), disparities = left.shape, self._range(disparities)
         # The views share every launch, but in training each has its own batch statistics.
-        both = run(Activation(self.prepare(torch.cat([left, right])), 2), self.feature_extraction)
+        both = run(LayerOutput(self.prepare(torch.cat([left, right])), 2), self.feature_extraction)
         left, right = both.value.unflatten(0, (2, batch)).unbind()
         costs, levels = self.costs(left, right, disparities), self.levels(disparities)
 
@@ -301,25 +305,25 @@ class CostVolumeNetwork(nn.Module):
             raise ValueError(f"disparities must rise in steps of 1, got {disparities!r}")
         return disparities
 
-    def _regularise(self, volume: Activation) -> list[Tensor]:
+    def _regularise(self, volume: LayerOutput) -> list[Tensor]:
         """`[B, 1, D, H, W]` costs: one for each loss weight in training, otherwise the last."""
         raise NotImplementedError
 
     def _first_volume(
         self, left: Tensor, right: Tensor, levels: range, columns: slice
-    ) -> Activation:
-        """`dres0` of the concatenation volume, which is made only for an edited first layer."""
+    ) -> LayerOutput:
+        """`dres0` of the concatenation volume, which is built only for a changed first layer."""
         layers = unrolled(self.dres0)
         if not (layers and _takes_views(layers[0])):
-            volume = run(Activation(cost_volume(left, right, levels, "concat", 1, True)), *layers)
-            return Activation(volume.value[..., columns])
-        weight, norm, rectifier = layers.pop(0).weight, None, IDENTITY
+            volume = run(LayerOutput(cost_volume(left, right, levels, "concat", 1, True)), *layers)
+            return LayerOutput(volume.value[..., columns])
+        weight, norm, activation = layers.pop(0).weight, None, IDENTITY
         if layers and is_plain(layers[0]) and is_norm(layers[0], 5):
             norm = layers.pop(0)
-            if layers and is_plain(layers[0]) and (found := rectifier_of(layers[0])) is not None:
-                rectifier, layers = found, layers[1:]
-        volume = cost_volume_conv_norm(left, right, weight, levels, norm, rectifier, columns)
-        return run(volume, *layers, demand=self._first_demand)
+            if layers and is_plain(layers[0]) and (found := activation_of(layers[0])) is not None:
+                activation, layers = found, layers[1:]
+        volume = cost_volume_conv_norm(left, right, weight, levels, norm, activation, columns)
+        return run(volume, *layers, usage=self._first_usage)
 
 
 def _takes_views(conv: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stereo_accel.kernels.convolution.activation import ONCE, Activation, Demand
+from stereo_accel.kernels.convolution.activation import ONCE, LayerOutput, Usage
 from stereo_accel.models.disparity.features import BLOCKS
 from stereo_accel.models.disparity.layers import head, residual_branch, with_relus
 from stereo_accel.models.disparity.network import CostVolumeNetwork
@@ -13,7 +13,7 @@ from stereo_accel.nn.convolution import ConvNorm3d
 from stereo_accel.nn.fusion import FusedSequential, run
 from stereo_accel.nn.stock import is_plain
 
-Maybe = Activation | None
+Maybe = LayerOutput | None
 
 
 class Hourglass(nn.Module):
@@ -35,24 +35,24 @@ class Hourglass(nn.Module):
     def forward(
         self, x: Tensor, skip: Tensor | None = None, decoded: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        down, up = (None if each is None else Activation(each) for each in (skip, decoded))
-        return tuple(each.value for each in self.flow(Activation(x), down, up))
+        down, up = (None if each is None else LayerOutput(each) for each in (skip, decoded))
+        return tuple(each.value for each in self.forward_fused(LayerOutput(x), down, up))
 
-    def flow(
+    def forward_fused(
         self,
-        x: Activation,
+        x: LayerOutput,
         skip: Maybe,
         decoded: Maybe,
         base: Maybe = None,
-        demands: tuple[Demand, Demand, Demand] = (ONCE, ONCE, ONCE),
-    ) -> tuple[Activation, Activation, Activation]:
-        """`base` is added to the result. `demands` are those on the three results."""
-        encoded = run(x, self.conv1, self.conv2, decoded, self.relu, demand=demands[1])
+        usages: tuple[Usage, Usage, Usage] = (ONCE, ONCE, ONCE),
+    ) -> tuple[LayerOutput, LayerOutput, LayerOutput]:
+        """`base` is added to the result. `usages` say how the three results will be used."""
+        encoded = run(x, self.conv1, self.conv2, decoded, self.relu, usage=usages[1])
         bottom = self.conv3, self.conv4, self.conv5
         decoded = run(
-            encoded, *bottom, encoded if skip is None else skip, self.relu, demand=demands[2]
+            encoded, *bottom, encoded if skip is None else skip, self.relu, usage=usages[2]
         )
-        return run(decoded, self.conv6, base, demand=demands[0]), encoded, decoded
+        return run(decoded, self.conv6, base, usage=usages[0]), encoded, decoded
 
 
 class PSMNet(CostVolumeNetwork):
@@ -107,26 +107,30 @@ class PSMNet(CostVolumeNetwork):
         chained = {"chained_skips": True} if self.chained_skips else {}
         return super().settings | {"hourglasses": self.hourglasses} | chained
 
-    def _regularise(self, volume: Activation) -> list[Tensor]:
+    def _regularise(self, volume: LayerOutput) -> list[Tensor]:
         count = self.hourglasses
-        volume = base = run(volume, self.dres1, volume, demand=Demand(1 + count))
+        volume = base = run(volume, self.dres1, volume, usage=Usage(1 + count))
         skip = decoded = None
         costs: list[Tensor] = []
         for index in range(count):
-            glass, onward = getattr(self, f"dres{index + 2}"), int(index < count - 1)
-            if is_plain(glass, Hourglass):
-                lent = onward + (index == 0) if self.chained_skips else count * (index == 0)
-                demands = (
-                    Demand(1 + onward, kept=bool(onward)),
-                    Demand(1 + lent),
-                    Demand(1 + onward),
+            hourglass, has_next = getattr(self, f"dres{index + 2}"), int(index < count - 1)
+            if is_plain(hourglass, Hourglass):
+                later_skips = (
+                    has_next + (index == 0) if self.chained_skips else count * (index == 0)
                 )
-                volume, encoded, decoded = glass.flow(volume, skip, decoded, base, demands)
+                usages = (
+                    Usage(1 + has_next, saved=bool(has_next)),
+                    Usage(1 + later_skips),
+                    Usage(1 + has_next),
+                )
+                volume, encoded, decoded = hourglass.forward_fused(
+                    volume, skip, decoded, base, usages
+                )
             else:
                 given = [
                     None if each is None else each.release() for each in (volume, skip, decoded)
                 ]
-                volume, encoded, decoded = (Activation(each) for each in glass(*given))
+                volume, encoded, decoded = (LayerOutput(each) for each in hourglass(*given))
                 volume = run(volume, base)
             skip = encoded if skip is None or self.chained_skips else skip
             cost = run(volume, getattr(self, f"classif{index + 1}")).value

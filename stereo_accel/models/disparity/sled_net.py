@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from stereo_accel.kernels.convolution.activation import Activation, Demand
+from stereo_accel.kernels.convolution.activation import LayerOutput, Usage
 from stereo_accel.kernels.convolution.conv.reference import is_pointwise
 from stereo_accel.kernels.convolution.layer import conv_norm_resized, is_convolution, is_norm
 from stereo_accel.kernels.convolution.resample import resize
@@ -33,10 +33,10 @@ class VolumeBlock(Block):
         self.shortcut = ConvNorm3d(inputs, width, 1) if inputs != width else None
         self.relu = nn.ReLU()
 
-    def flow(self, x: Activation, demand: Demand) -> Activation:
+    def forward_fused(self, x: LayerOutput, usage: Usage) -> LayerOutput:
         shortcut = self.shortcut
         return run(
-            x, self.conv, x if shortcut is None else run(x, shortcut), self.relu, demand=demand
+            x, self.conv, x if shortcut is None else run(x, shortcut), self.relu, usage=usage
         )
 
 
@@ -50,16 +50,16 @@ class DecoderStage(nn.Module):
         self.block = VolumeBlock(width, width, dilation=2)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return run(self.merge(Activation(x), Activation(skip)), self.block).value
+        return run(self.merge(LayerOutput(x), LayerOutput(skip)), self.block).value
 
-    def merge(self, x: Activation, skip: Activation) -> Activation:
+    def merge(self, x: LayerOutput, skip: LayerOutput) -> LayerOutput:
         layers = unrolled(self.project)
         if len(layers) == 2 and is_plain(layers[0]) and is_plain(layers[1]):
             conv, norm = layers
             if is_convolution(conv, 5) and is_norm(norm, 5) and is_pointwise(conv):
                 return conv_norm_resized(x, conv, norm, skip, self.align_corners)
-        large = resize(x.take(), skip.value.shape[2:], self.align_corners)
-        return run(Activation(large), *layers, skip)
+        large = resize(x.read(), skip.value.shape[2:], self.align_corners)
+        return run(LayerOutput(large), *layers, skip)
 
 
 class SLEDNet(CostVolumeNetwork):
@@ -86,7 +86,7 @@ class SLEDNet(CostVolumeNetwork):
         torch.Size([1, 32, 40])
     """
 
-    _first_demand = Demand(readers=2, kept=True)
+    _first_usage = Usage(readers=2, saved=True)
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class SLEDNet(CostVolumeNetwork):
     def settings(self) -> dict[str, Any]:
         return super().settings | {"regulariser": self.regulariser}
 
-    def _regularise(self, volume: Activation) -> list[Tensor]:
+    def _regularise(self, volume: LayerOutput) -> list[Tensor]:
         if self.regulariser == "scc":
             volume = run(volume, self.dres1, volume)
             return [run(volume, self.stack, self.head).value]
@@ -143,12 +143,12 @@ class SLEDNet(CostVolumeNetwork):
             blocks = unrolled(stage)
             for block in blocks[:-1]:  # one at a time, so that each input is freed
                 volume = run(volume, block)
-            volume = run(volume, *blocks[-1:], demand=Demand(readers=2))
+            volume = run(volume, *blocks[-1:], usage=Usage(readers=2))
         for stage in self.decoder:
             if is_plain(stage, DecoderStage):
                 volume = stage.merge(volume, skips.pop())
                 small = len(skips) > 0
-                volume = run(volume, stage.block, demand=Demand(kept=small))
+                volume = run(volume, stage.block, usage=Usage(saved=small))
             else:
-                volume = Activation(stage(volume.release(), skips.pop().release()))
+                volume = LayerOutput(stage(volume.release(), skips.pop().release()))
         return [*costs, run(volume, self.head).value]

@@ -56,6 +56,7 @@ def model(kind, training, dtype):
 CASES = {
     "3D training": partial(layer, 3, 32, True),
     "3D inference": partial(layer, 3, 32, False),
+    "2D training": partial(layer, 2, 64, True),
     "planar float32": partial(layer, 2, 64, True, torch.float32, planar=True),
     "head": head,
     "first layer": first_layer,

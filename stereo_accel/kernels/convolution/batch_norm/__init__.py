@@ -1,1 +1,1 @@
-"""Batch norm with a residual and a rectifier, in either layout."""
+"""Batch norm with a residual and an activation, in either layout."""

@@ -1,66 +1,36 @@
-"""Batch norm over `[views * images, area, C]` tensors, or `[views * images, C, area]` if planar.
+"""Batch norm over `[views * images, area, C]` tensors, or channels first.
 
-A view's block of channels is shared among `parts` programs. Each writes sums of its own, so that
-results repeat exactly, and each program of the next kernel adds those up again: they are few, and
-that costs less than a launch between the two.
+`parts` programs share each view's block of channels. Each writes its own partial sums, so results
+are deterministic. Every program of the next kernel adds those up, which is cheaper than a launch.
 
-`coefficients` is float32 `[views, 4, C]`: scale, shift, mean and inverse deviation. `bits` has a
-word for each pixel of each block, which says where the rectifier was open.
+`coefficients` is float32 `[views, 4, C]`: scale, shift, mean and inverse standard deviation.
+`bits` has a word for each pixel of each block, with a bit set where the activation was linear.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.convolution.batch_norm.bits import BLOCKS
-from stereo_accel.kernels.runtime.card import multiprocessors
-from stereo_accel.kernels.runtime.launch import TritonKernel, cdiv, triton_kernel
+from stereo_accel.kernels.runtime.launch import TritonKernel, triton_kernel
 from stereo_accel.kernels.tiles.channels import (
     channel_row,
     coefficient_rows,
     count_blocks,
-    in_groups,
     own_block,
 )
 from stereo_accel.kernels.tiles.epilogue import (
     activate,
+    activation_gradient,
     affine,
-    is_open,
-    leak,
-    rectify,
+    has_bit,
+    is_linear,
+    multiply,
     standardisation,
-    through_bits,
 )
 
-_PROGRAMS = 2  # to a multiprocessor: with their loads two tiles ahead, enough to fill the bus
-_FEWEST_ROWS = 256  # that are worth a program
 _PARTS_AT_ONCE = tl.constexpr(64)
-
-
-def sizes(raw: Tensor, views: int, planar: bool) -> dict[str, Any]:
-    """The arguments that every kernel here takes."""
-    return _sizes(raw.shape, views, planar, multiprocessors(raw.device))
-
-
-@functools.lru_cache(1024)
-def _sizes(shape: torch.Size, views: int, planar: bool, multiprocessors: int) -> dict[str, Any]:
-    batch, channels, *sides = shape
-    images, area, block = batch // views, torch.Size(sides).numel(), BLOCKS[planar]
-    enough = cdiv(_PROGRAMS * multiprocessors, views * cdiv(channels, block))
-    return {
-        "views": views,
-        "images": images if planar else 1,
-        "area": area if planar else images * area,
-        "parts": max(1, min(enough, cdiv(images * area, _FEWEST_ROWS))),
-        "PLANAR": planar,
-        "BLOCK": block,
-        **in_groups(channels),
-    }
 
 
 def _tiles(raw: Tensor, BLOCK: int) -> list[dict[str, int]]:
@@ -81,7 +51,7 @@ def _kernel(**stores: tuple[str, ...]) -> Callable[..., TritonKernel]:
 
 
 @triton.jit
-def _share(
+def _assignment(
     images: tl.tensor,
     area: tl.tensor,
     parts: tl.tensor,
@@ -97,16 +67,18 @@ def _share(
 
 
 @triton.jit
-def _tile(place: tl.tuple, tile: tl.tensor, PLANAR: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+def _tile(
+    place: tl.tuple, tile: tl.tensor, CHANNELS_FIRST: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
     """Where a tile's values are and which exist, then the same for its words of bits."""
     image, channel, channels, images, area = place
-    if PLANAR:
+    if CHANNELS_FIRST:
         across = tl.cdiv(area, ROWS).to(tl.int32)
         image, tile = image * images + tile // across, tile % across
     image, row = image.to(tl.int64), tl.arange(0, ROWS)[:, None]
     first = tl.cast(tile, tl.int64) * ROWS
     exists = row < tl.minimum(area - first, ROWS).to(tl.int32)
-    if PLANAR:
+    if CHANNELS_FIRST:
         at = (image * channels + channel) * area + first + row
     else:
         at = (image * area + first) * channels + (row * channels + channel)
@@ -147,17 +119,26 @@ def _load_sums(
 
 
 @triton.jit
-def _pivot(raw: tl.tensor, view: tl.tensor, place: tl.tuple, PLANAR: tl.constexpr) -> tl.tensor:
-    """The view's first pixel. In moments about zero, a large mean would swamp the variance."""
+def _pivot(
+    pivots: "tl.tensor | None", view: tl.tensor, place: tl.tuple, CHANNELS_FIRST: tl.constexpr
+) -> tl.tensor:
+    """The view's first pixel. In moments about zero, a large mean would swamp the variance.
+
+    Half-precision convolutions pass None: their results' rounding would swamp it first.
+    """
     _view, channel, channels, images, area = place
-    at = view * area * images * channels + (channel * area if PLANAR else channel)
-    return tl.load(raw + at, channel < channels, 0.0).to(tl.float32)
+    if pivots is None:
+        return tl.zeros(channel.shape, tl.float32)
+    else:
+        at = view * area * images * channels + (channel * area if CHANNELS_FIRST else channel)
+        return tl.load(pivots + at, channel < channels, 0.0).to(tl.float32)
 
 
 @_kernel(sums=("partial",))
 def sum_moments(
     partial: tl.tensor,
     raw: tl.tensor,
+    pivots: "tl.tensor | None",
     smooth: "tl.tensor | None",
     views: int,
     images: int,
@@ -165,16 +146,16 @@ def sum_moments(
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
-    pivot = _pivot(raw, place[0], place, PLANAR)
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    pivot = _pivot(pivots, place[0], place, CHANNELS_FIRST)
     total, squares = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in tl.range(part, tiles, parts, num_stages=AHEAD):
-        at, live, _word_at, _exists = _tile(place, tile, PLANAR, ROWS)
+        at, live, _word_at, _exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
         x = tl.where(live, tl.load(raw + at, live, 0.0).to(tl.float32) - pivot, 0.0)
         total += x
         squares += x * (
@@ -186,20 +167,19 @@ def sum_moments(
 @triton.jit
 def _moments(
     partial: tl.tensor,
-    raw: tl.tensor,
+    pivots: "tl.tensor | None",
     view: tl.tensor,
     views: tl.tensor,
     parts: tl.tensor,
     place: tl.tuple,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
 ) -> tl.tuple:
     """A view's mean and variance."""
     total, squares = _load_sums(partial, view, views, parts, place)
     count = (place[3] * place[4]).to(tl.float32)
     offset = total / count
-    return _pivot(raw, view, place, PLANAR) + offset, activate(
-        squares / count - offset * offset, 0.0
-    )
+    variance = tl.maximum(squares / count - offset * offset, 0.0, tl.PropagateNan.ALL)
+    return _pivot(pivots, view, place, CHANNELS_FIRST) + offset, variance
 
 
 @triton.jit
@@ -217,25 +197,25 @@ def _apply(
     tensors: tl.tuple,
     add: "tl.tensor | None",
     bits: "tl.tensor | None",
-    transform: tl.tuple,
-    walk: tl.tuple,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
+    tile_range: tl.tuple,
     place: tl.tuple,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`out = rectify(scale * raw + shift + add)`, on this program's tiles."""
-    out, raw = tensors
-    scale, shift, slope, ceiling = transform
-    for tile in tl.range(walk[0], walk[1], walk[2], num_stages=AHEAD):
-        at, live, word_at, exists = _tile(place, tile, PLANAR, ROWS)
+    """`out = activate(scale * raw + shift + add)`, on this program's tiles."""
+    out, raw, scale, shift = tensors
+    for tile in tl.range(tile_range[0], tile_range[1], tile_range[2], num_stages=AHEAD):
+        at, live, word_at, exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
         value = tl.load(raw + at, live, 0.0).to(tl.float32) * scale + shift
         if add is not None:
             value += tl.load(add + at, live, 0.0).to(tl.float32)
-        tl.store(out + at, rectify(value, slope, ceiling), live)
+        tl.store(out + at, activate(value, slope, ceiling), live)
         if bits is not None:
             lane = tl.arange(0, value.shape[1])[None, :].to(tl.uint32)
-            word = tl.sum(is_open(value, ceiling).to(tl.uint32) << lane, 1, keep_dims=True)
+            word = tl.sum(is_linear(value, ceiling).to(tl.uint32) << lane, 1, keep_dims=True)
             tl.store(bits + word_at, word.to(bits.dtype.element_ty), exists)
 
 
@@ -247,36 +227,38 @@ def normalise_by_batch(
     raw: tl.tensor,
     add: "tl.tensor | None",
     partial: tl.tensor,
+    summed: int,
+    pivots: "tl.tensor | None",
     norm: tl.tuple,
     running: tl.tuple,
     batches: tl.tensor,
     momentum: float,
     unbiasing: float,
     eps: float,
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     views: int,
     images: int,
     area: tl.int64,
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
     """`norm` is the weight, the bias, and any convolution's bias, which only moves the mean."""
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
     view, channel, channels, _images, _area = place
     live = channel < channels
-    mean, variance = _moments(partial, raw, view, views, parts, place, PLANAR)
-    inverse_deviation = tl.rsqrt(variance + eps)
-    scale, shift = affine(norm, mean, inverse_deviation, channel, live)
-    _store_coefficients(coefficients, (scale, shift, mean, inverse_deviation), place, part)
+    mean, variance = _moments(partial, pivots, view, views, summed, place, CHANNELS_FIRST)
+    inverse_std = tl.rsqrt(variance + eps)
+    scale, shift = affine(norm, mean, inverse_std, channel, live)
+    _store_coefficients(coefficients, (scale, shift, mean, inverse_std), place, part)
     if out is not None:
-        transform, walk = (scale, shift, slope, ceiling), (part, tiles, parts)
-        _apply((out, raw), add, bits, transform, walk, place, PLANAR, ROWS, AHEAD)
+        tensors, tile_range = (out, raw, scale, shift), (part, tiles, parts)
+        _apply(tensors, add, bits, slope, ceiling, tile_range, place, CHANNELS_FIRST, ROWS, AHEAD)
 
     if (view == 0) & (part == parts - 1):  # the last part has the fewest tiles
         running_mean = channel_row(running[0], 0, channel, channels)
@@ -284,7 +266,9 @@ def normalise_by_batch(
         count = tl.load(batches, tl.program_id(0) == (parts - 1) * tl.cdiv(channels, BLOCK))
         for each in range(views):
             if each > 0:
-                mean, variance = _moments(partial, raw, each, views, parts, place, PLANAR)
+                mean, variance = _moments(
+                    partial, pivots, each, views, summed, place, CHANNELS_FIRST
+                )
             seen = mean + channel_row(norm[2], 0, channel, channels) if len(norm) == 3 else mean
             running_mean += momentum * (seen - running_mean)
             running_var += momentum * (variance * unbiasing - running_var)
@@ -294,21 +278,20 @@ def normalise_by_batch(
         tl.store(batches, count + views, tl.program_id(0) == (parts - 1) * tl.cdiv(channels, BLOCK))
 
 
-@_kernel(writes=("coefficients", "out", "bits"), updates=("raw",))
-def normalise_by_running(
+@_kernel(writes=("out", "bits"), updates=("raw", "coefficients"))
+def normalise(
     raw: tl.tensor,
     add: "tl.tensor | None",
-    norm: tl.tuple,
+    norm: "tl.tuple | None",
     eps: float,
-    slope: float,
-    ceiling: float,
-    views: int,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     images: int,
     area: tl.int64,
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
@@ -316,62 +299,36 @@ def normalise_by_running(
     out: "tl.tensor | None" = None,
     bits: "tl.tensor | None" = None,
 ) -> None:
-    """Without `out`, in place."""
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    """By `norm`'s running statistics, or else by `coefficients`. Without `out`, in place."""
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
     channel, live = place[1], place[1] < place[2]
-    mean, inverse_deviation = standardisation(norm, eps, channel, live)
-    scale, shift = affine(norm, mean, inverse_deviation, channel, live)
-    if coefficients is not None:
-        _store_coefficients(coefficients, (scale, shift, mean, inverse_deviation), place, part)
-    transform, walk = (scale, shift, slope, ceiling), (part, tiles, parts)
-    _apply(
-        (raw if out is None else out, raw), add, bits, transform, walk, place, PLANAR, ROWS, AHEAD
-    )
-
-
-@_kernel(writes=("out",))
-def replay(
-    out: tl.tensor,
-    raw: tl.tensor,
-    add: "tl.tensor | None",
-    coefficients: tl.tensor,
-    slope: float,
-    ceiling: float,
-    views: int,
-    images: int,
-    area: tl.int64,
-    parts: int,
-    groups: int,
-    VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
-) -> None:
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
-    scale, shift, _mean, _inverse_deviation = coefficient_rows(
-        coefficients, place[0], place[1], place[2]
-    )
-    transform, walk = (scale, shift, slope, ceiling), (part, tiles, parts)
-    _apply((out, raw), add, None, transform, walk, place, PLANAR, ROWS, AHEAD)
+    if norm is None:
+        scale, shift, _, _ = coefficient_rows(coefficients, place[0], channel, place[2])
+    else:
+        mean, inverse_std = standardisation(norm, eps, channel, live)
+        scale, shift = affine(norm, mean, inverse_std, channel, live)
+        if coefficients is not None:
+            _store_coefficients(coefficients, (scale, shift, mean, inverse_std), place, part)
+    tensors, tile_range = (raw if out is None else out, raw, scale, shift), (part, tiles, parts)
+    _apply(tensors, add, bits, slope, ceiling, tile_range, place, CHANNELS_FIRST, ROWS, AHEAD)
 
 
 @triton.jit
-def _behind_rectifier(
+def _before_activation(
     grad: tl.tensor,
     value: tl.tensor,
     bits: "tl.tensor | None",
     word_at: tl.tensor,
     exists: tl.tensor,
-    slope: tl.tensor,
-    ceiling: tl.tensor,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
 ) -> tl.tensor:
-    """With a residual, the norm's `value` cannot tell where the rectifier was open. `bits` do."""
+    """With a residual, `value` does not show where the activation was linear, but `bits` do."""
     if bits is None:
-        return tl.where(is_open(value, ceiling), grad, leak(grad, slope))
+        linear = is_linear(value, ceiling)
     else:
-        lane = tl.arange(0, grad.shape[1])[None, :]
-        return through_bits(grad, tl.load(bits + word_at, exists, 0), lane, slope)
+        linear = has_bit(tl.load(bits + word_at, exists, 0), tl.arange(0, grad.shape[1])[None, :])
+    return activation_gradient(grad, linear, slope)
 
 
 def _summing_tiles(raw: Tensor, BLOCK: int, readers: int) -> list[dict[str, int]]:
@@ -380,45 +337,45 @@ def _summing_tiles(raw: Tensor, BLOCK: int, readers: int) -> list[dict[str, int]
     return [default | {"AHEAD": 2} if readers > 2 else default, other]
 
 
-@triton_kernel(programs=_programs, candidates=_summing_tiles, writes=("passed",), sums=("partial",))
+@triton_kernel(
+    programs=_programs, candidates=_summing_tiles, writes=("grad_sum",), sums=("partial",)
+)
 def sum_gradients(
     partial: tl.tensor,
-    passed: "tl.tensor | None",
+    grad_sum: "tl.tensor | None",
     grads: tl.tuple,
     raw: tl.tensor,
     coefficients: tl.tensor,
     bits: "tl.tensor | None",
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     views: int,
     images: int,
     area: tl.int64,
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`passed` receives the sum of `grads` behind the rectifier."""
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
-    scale, shift, mean, inverse_deviation = coefficient_rows(
-        coefficients, place[0], place[1], place[2]
-    )
+    """`grad_sum` receives the sum of `grads`, passed back through the activation."""
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    scale, shift, mean, inverse_std = coefficient_rows(coefficients, place[0], place[1], place[2])
     total, products = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in tl.range(part, tiles, parts, num_stages=AHEAD):
-        at, live, word_at, exists = _tile(place, tile, PLANAR, ROWS)
+        at, live, word_at, exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
         x = tl.load(raw + at, live, 0.0).to(tl.float32)
         grad = tl.load(grads[0] + at, live, 0.0).to(tl.float32)
         for reader in tl.static_range(1, len(grads)):
             grad += tl.load(grads[reader] + at, live, 0.0).to(tl.float32)
-        grad = _behind_rectifier(grad, x * scale + shift, bits, word_at, exists, slope, ceiling)
-        if passed is not None:
-            tl.store(passed + at, grad, live)
+        grad = _before_activation(grad, x * scale + shift, bits, word_at, exists, slope, ceiling)
+        if grad_sum is not None:
+            tl.store(grad_sum + at, grad, live)
         total += grad
         products += grad * (x - mean)
-    _store_sums(partial, total, products * inverse_deviation, part, views, place)
+    _store_sums(partial, total, products * inverse_std, part, views, place)
 
 
 @_kernel(writes=("grad_raw", "grad_norm"))
@@ -432,32 +389,30 @@ def input_gradient(
     coefficients: tl.tensor,
     bits: "tl.tensor | None",
     share: float,
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     views: int,
     images: int,
     area: tl.int64,
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`share` is each value's part in the statistics: 0 unless they came from this batch."""
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    """`share` is 1 / pixels if the statistics came from this batch, and otherwise 0."""
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
     view, channel, channels, _images, _area = place
-    scale, shift, mean, inverse_deviation = coefficient_rows(
-        coefficients, place[0], place[1], place[2]
-    )
+    scale, shift, mean, inverse_std = coefficient_rows(coefficients, place[0], place[1], place[2])
     total, products = _load_sums(partial, view, views, parts, place)
-    by_mean, by_variance = leak(total, share), leak(products * inverse_deviation, share)
+    by_mean, by_variance = multiply(total, share), multiply(products * inverse_std, share)
     for tile in tl.range(part, tiles, parts, num_stages=AHEAD):
-        at, live, word_at, exists = _tile(place, tile, PLANAR, ROWS)
+        at, live, word_at, exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
         x = tl.load(raw + at, live, 0.0).to(tl.float32)
         g = tl.load(grad + at, live, 0.0).to(tl.float32)
-        g = _behind_rectifier(g, x * scale + shift, bits, word_at, exists, slope, ceiling)
+        g = _before_activation(g, x * scale + shift, bits, word_at, exists, slope, ceiling)
         if smooth is not None:
             x = tl.load(smooth + at, live, 0.0).to(tl.float32)
         tl.store(grad_raw + at, (g - by_mean - (x - mean) * by_variance) * scale, live)
@@ -474,26 +429,25 @@ def input_gradient(
 
 
 @_kernel(updates=("raw",))
-def add_passed(
+def add_residual_gradient(
     raw: tl.tensor,
     grad: tl.tensor,
     bits: tl.tensor,
-    slope: float,
-    views: int,
+    slope: tl.constexpr,
     images: int,
     area: tl.int64,
     parts: int,
     groups: int,
     VECTOR: tl.constexpr,
-    PLANAR: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """Add to `raw` what the rectifier lets through of `grad`."""
-    part, tiles, place = _share(images, area, parts, groups, VECTOR, BLOCK, ROWS)
+    """Add `grad` to `raw`, after passing it back through the activation."""
+    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
     for tile in tl.range(part, tiles, parts, num_stages=AHEAD):
-        at, live, word_at, exists = _tile(place, tile, PLANAR, ROWS)
+        at, live, word_at, exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
         g, word = tl.load(grad + at, live, 0.0).to(tl.float32), tl.load(bits + word_at, exists, 0)
-        g = through_bits(g, word, tl.arange(0, BLOCK)[None, :], slope)
+        g = activation_gradient(g, has_bit(word, tl.arange(0, BLOCK)[None, :]), slope)
         tl.store(raw + at, tl.load(raw + at, live, 0.0).to(tl.float32) + g, live)

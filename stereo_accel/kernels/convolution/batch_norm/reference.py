@@ -1,4 +1,4 @@
-"""Batch norm, a residual and a rectifier in plain PyTorch."""
+"""Batch norm, a residual and an activation in plain PyTorch."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.kernels.convolution.activation import Rectifier
+from stereo_accel.kernels.convolution.activation import Activation
 
 
 def uses_batch_statistics(norm: Any, x: Tensor, views: int) -> bool:
-    """One value a channel has no variance, so there the running statistics stand in."""
+    """One value for each channel has no variance, so the running statistics are used then."""
     return norm.training and x.numel() > views * x.shape[1]
 
 
 def batch_norm(
-    x: Tensor, norm: Any, add: Tensor | None, rectifier: Rectifier, views: int
+    x: Tensor, norm: Any, add: Tensor | None, activation: Activation, views: int
 ) -> Tensor:
     if not uses_batch_statistics(norm, x, views):
         mean, variance = norm.running_mean, norm.running_var
@@ -24,11 +24,11 @@ def batch_norm(
         x = torch.cat([norm.forward(view) for view in x.chunk(views)])
     else:
         x = norm.forward(x)
-    return finish(x, add, rectifier)
+    return finish(x, add, activation)
 
 
-def finish(x: Tensor, add: Tensor | None, rectifier: Rectifier) -> Tensor:
-    """`rectifier(x + add)`, in the place of `x` where that can hold it."""
+def finish(x: Tensor, add: Tensor | None, activation: Activation) -> Tensor:
+    """`activation(x + add)`, in place if the dtypes allow."""
     if add is not None:
         x = x.add_(add) if add.dtype == x.dtype else x + add
-    return rectifier.apply_in_place(x)
+    return activation.apply_in_place(x)

@@ -23,7 +23,7 @@ def geometry_of(conv: Any) -> Geometry:
 
 
 def keeping_size(dimensions: int, dilation: int = 1, transposed: bool = False) -> Geometry:
-    """Of three taps a side, with stride 1."""
+    """The geometry of a kernel of size 3 whose output has the size of its input."""
     reach = (dilation,) * dimensions
     return (1,) * dimensions, reach, reach, transposed, (0,) * dimensions, 1
 

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stereo_accel.kernels.convolution.conv.kernels import count_marches
 from stereo_accel.kernels.runtime.launch import cdiv, side, triton_kernel
 from stereo_accel.kernels.tiles.channels import channel_row, coefficient_rows
-from stereo_accel.kernels.tiles.epilogue import is_open, leak, rectify
-from stereo_accel.kernels.tiles.march import march_length
+from stereo_accel.kernels.tiles.epilogue import activate, activation_gradient, is_linear, multiply
 
-_SIDE = tl.constexpr(16)  # of the square that a program reads; it writes all but the rim
+_SIDE = tl.constexpr(16)  # of the square that a program reads; it writes all but the border
 
 
 def _marches(
@@ -22,13 +22,13 @@ def _marches(
 ) -> dict[str, int]:
     inner = _SIDE.value - 2
     tiles = batch * cdiv(height, inner) * cdiv(width, inner)
-    length = march_length(depth, tiles, 16, multiprocessors)
-    return {"tiles": tiles, "length": length, "marches": cdiv(depth, length)}
+    return {"tiles": tiles, "marches": count_marches(tiles, depth, 2 * multiprocessors)}
 
 
 def _stages(x: Tensor) -> list[dict[str, int]]:
-    stages = (3, 1) if x.element_size() == 2 else (1, 2)
-    return [{"num_warps": 8, "num_stages": each} for each in stages]
+    """In half precision, two programs fit a multiprocessor's registers."""
+    stages, registers = ((3, 2), 128) if x.element_size() == 2 else ((1, 2), 255)
+    return [{"num_warps": 8, "AHEAD": each, "maxnreg": registers} for each in stages]
 
 
 @triton_kernel(
@@ -42,20 +42,21 @@ def single_output(
     x: tl.tensor,
     weight: tl.tensor,
     coefficients: "tl.tensor | None",
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     depth: int,
     height: int,
     width: int,
-    length: int,
     marches: int,
     C: tl.constexpr,
     PRECISION: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     index, across, down = tl.program_id(0), tl.cdiv(width, _SIDE - 2), tl.cdiv(height, _SIDE - 2)
     left, index = index % across * (_SIDE - 2), index // across
     top, index = index % down * (_SIDE - 2), index // down
-    first, image = index % marches * length, index // marches
+    part, image = index % marches, index // marches
+    first, stop = part * depth // marches, (part + 1) * depth // marches
 
     pixel, channel = tl.arange(0, _SIDE * _SIDE), tl.arange(0, side(C))
     across_tile, down_tile = pixel % _SIDE, pixel // _SIDE
@@ -70,24 +71,29 @@ def single_output(
     taps, used = weight + tap * C + channel[:, None], (tap < 9) & (channel[:, None] < C)
     back, middle = tl.load(taps, used, 0.0), tl.load(taps + 9 * C, used, 0.0)
     front = tl.load(taps + 18 * C, used, 0.0)
-    neighbour = pixel[:, None] + (tap // 3 - 1) * _SIDE + tap % 3 - 1
-    neighbour &= _SIDE * _SIDE - 1  # the rim's sums are not kept, so they may wrap around
+    # Gathered along one flat axis, each thread receives all the taps of one pixel.
+    flat = tl.arange(0, 16 * _SIDE * _SIDE)
+    which = flat // (_SIDE * _SIDE)
+    # The border's sums are not kept, so they may wrap around.
+    neighbour = (flat + (which // 3 - 1) * _SIDE + which % 3 - 1) & (_SIDE * _SIDE - 1)
+    neighbour += which * (_SIDE * _SIDE)
     if coefficients is not None:
         scale = channel_row(coefficients, 0, channel[None, :], C)
         shift = channel_row(coefficients, 1, channel[None, :], C)
 
     before = tl.zeros((_SIDE * _SIDE, 16), tl.float32)
-    here = before
-    for d in range(first - 1, tl.minimum(first + length, depth) + 1):
+    here = tl.zeros_like(before)
+    for d in tl.range(first - 1, stop + 1, num_stages=AHEAD):
         inside = (exists & (d >= 0) & (d < depth))[:, None] & (channel[None, :] < C)
         tile = tl.load(x + (at + d * plane)[:, None] * C + channel[None, :], inside, 0.0)
         if coefficients is not None:
-            value = rectify(tile.to(tl.float32) * scale + shift, slope, ceiling)
+            value = activate(tile.to(tl.float32) * scale + shift, slope, ceiling)
             tile = tl.where(inside, value, 0.0).to(tile.dtype)
         products = tl.dot(tile, front, before, PRECISION)
         before = tl.dot(tile, middle, here, PRECISION)
         here = tl.dot(tile, back, None, PRECISION)
-        total = tl.sum(tl.where(tap < 9, tl.gather(products, neighbour, 0), 0.0), 1)
+        shifted = tl.where(which < 9, tl.gather(products.T.reshape(flat.shape), neighbour, 0), 0.0)
+        total = tl.sum(shifted.reshape(16, _SIDE * _SIDE), 0)
         tl.store(out + at + (d - 1) * plane, total, owned & (d > first))
 
 
@@ -95,7 +101,7 @@ def single_output(
 def _taps_inside(
     index: tl.tensor, size: tl.tensor, FIRST: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """The taps whose output is within an axis, as bits. `FIRST` are those that feed `index + 1`."""
+    """The taps whose output is within an axis, as bits. `FIRST` go to output `index + 1`."""
     ends = tl.where(index < size - 1, FIRST, 0) | tl.where(index > 0, FIRST << 2 * STEP, 0)
     return ends | FIRST << STEP
 
@@ -109,7 +115,7 @@ def _load_tile(
     C: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> tl.tuple:
-    """The `[taps, pixels]` gradients that some pixels fed, their values, and where those are."""
+    """The `[taps, pixels]` gradients of the outputs that read some pixels, and those pixels."""
     depth, height, width = sizes
     tap, across = tl.arange(0, 32)[:, None], tl.cdiv(width, PIXELS)
     line, left, near = tile // across, tile % across * PIXELS, tl.arange(0, PIXELS)
@@ -120,29 +126,31 @@ def _load_tile(
     taps &= tl.where(exists, _taps_inside(left + near, width, 0o111111111, 1), 0)
     # A plane at most, so 32 bits are enough.
     reach = ((1 - tap // 9) * height + 1 - tap // 3 % 3) * width + 1 - tap % 3
-    fed = tl.load(grad + first + (reach + near[None, :]), (taps[None, :] >> tap) & 1 == 1, 0.0)
+    grads = tl.load(grad + first + (reach + near[None, :]), (taps[None, :] >> tap) & 1 == 1, 0.0)
     channel = tl.arange(0, side(C))[None, :]
     at, live = first * C + (near[:, None] * C + channel), exists[:, None] & (channel < C)
-    return fed, tl.load(raw + at, live, 0.0).to(tl.float32), at, live
+    return grads, tl.load(raw + at, live, 0.0).to(tl.float32), at, live
 
 
-def _backward_tiles(raw: Tensor) -> list[dict[str, int]]:
-    pixels = 128 // raw.element_size()
-    return [
-        {"PIXELS": pixels, "AHEAD": 3, "num_warps": 4},
-        {"PIXELS": 2 * pixels, "AHEAD": 2, "num_warps": 8},
-    ]
+def _summing_tiles(raw: Tensor) -> list[dict[str, int]]:
+    pixels = 32 // raw.element_size()
+    return [{"PIXELS": pixels * warps, "AHEAD": 3, "num_warps": warps} for warps in (2, 4)]
 
 
-@triton_kernel(programs=lambda parts: parts, candidates=_backward_tiles, sums=("partial",))
+def _gradient_tiles(raw: Tensor) -> list[dict[str, int]]:
+    registers = 128 if raw.element_size() == 2 else 255
+    return [tile | {"maxnreg": registers} for tile in reversed(_summing_tiles(raw))]
+
+
+@triton_kernel(programs=lambda parts: parts, candidates=_summing_tiles, sums=("partial",))
 def sum_head_gradients(
     partial: tl.tensor,
     grad: tl.tensor,
     raw: tl.tensor,
     weight: tl.tensor,
     coefficients: tl.tensor,
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     lines: int,
     depth: int,
     height: int,
@@ -152,31 +160,31 @@ def sum_head_gradients(
     PIXELS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`partial` gets `[29, C]` gradients: of the 27 taps, and of the norm's weight and bias.
-
-    The norm's are summed tap by tap, as the taps' own are, and weighted by the taps at the end.
-    """
+    """`partial` gets `[29, C]` gradients: of the 27 taps, and of the norm's weight and bias."""
     channel, tap = tl.arange(0, side(C))[None, :], tl.arange(0, 32)[:, None]
-    scale, shift, mean, inverse_deviation = coefficient_rows(coefficients, 0, channel, C)
+    taps = tl.load(weight + tap * C + channel, (tap < 27) & (channel < C), 0.0)
+    scale, shift, mean, inverse_std = coefficient_rows(coefficients, 0, channel, C)
     of_taps = tl.zeros((32, side(C)), tl.float32)
-    of_weight, of_bias = of_taps, of_taps
+    total, products = (
+        tl.zeros((PIXELS, side(C)), tl.float32),
+        tl.zeros((PIXELS, side(C)), tl.float32),
+    )
     tiles = lines * tl.cdiv(width, PIXELS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=AHEAD):
-        fed, x, _at, live = _load_tile(grad, raw, tile, (depth, height, width), C, PIXELS)
+        grads, x, _at, _live = _load_tile(grad, raw, tile, (depth, height, width), C, PIXELS)
         value = x * scale + shift
-        share = tl.where(is_open(value, ceiling), 1.0, slope)
-        unit = tl.where(live, (x - mean) * inverse_deviation, 0.0)
-        of_taps = tl.dot(fed, rectify(value, slope, ceiling).to(fed.dtype), of_taps, PRECISION)
-        of_weight = tl.dot(fed, (share * unit).to(fed.dtype), of_weight, PRECISION)
-        of_bias = tl.dot(fed, share.to(fed.dtype), of_bias, PRECISION)
-    own, used = partial + tl.program_id(0) * 29 * C + channel, (tap < 27) & (channel < C)
-    taps = tl.load(weight + tap * C + channel, used, 0.0).to(tl.float32)
-    tl.store(own + tap * C, of_taps, used)
-    tl.store(own + 27 * C, tl.sum(of_weight * taps, 0, keep_dims=True), channel < C)
-    tl.store(own + 28 * C, tl.sum(of_bias * taps, 0, keep_dims=True), channel < C)
+        grad_sum = activation_gradient(
+            tl.dot(grads.T, taps, None, PRECISION), is_linear(value, ceiling), slope
+        )
+        total, products = total + grad_sum, products + grad_sum * (x - mean)
+        of_taps = tl.dot(grads, activate(value, slope, ceiling).to(grads.dtype), of_taps, PRECISION)
+    partial += tl.program_id(0) * 29 * C + channel
+    tl.store(partial + tap * C, of_taps, (tap < 27) & (channel < C))
+    tl.store(partial + 27 * C, tl.sum(products, 0, keep_dims=True) * inverse_std, channel < C)
+    tl.store(partial + 28 * C, tl.sum(total, 0, keep_dims=True), channel < C)
 
 
-@triton_kernel(programs=lambda parts: parts, candidates=_backward_tiles, writes=("grad_raw",))
+@triton_kernel(programs=lambda parts: parts, candidates=_gradient_tiles, writes=("grad_raw",))
 def head_input_gradient(
     grad_raw: tl.tensor,
     sums: tl.tensor,
@@ -185,8 +193,8 @@ def head_input_gradient(
     weight: tl.tensor,
     coefficients: tl.tensor,
     share: float,
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     lines: int,
     depth: int,
     height: int,
@@ -196,15 +204,15 @@ def head_input_gradient(
     PIXELS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`share` is each value's part in the statistics: 0 unless they came from this batch."""
+    """`share` is 1 / pixels if the statistics came from this batch, and otherwise 0."""
     channel, tap = tl.arange(0, side(C))[None, :], tl.arange(0, 32)[:, None]
     taps = tl.load(weight + tap * C + channel, (tap < 27) & (channel < C), 0.0)
-    scale, shift, mean, inverse_deviation = coefficient_rows(coefficients, 0, channel, C)
-    by_variance = leak(channel_row(sums, 27, channel, C) * inverse_deviation, share)
-    by_mean = leak(channel_row(sums, 28, channel, C), share)
+    scale, shift, mean, inverse_std = coefficient_rows(coefficients, 0, channel, C)
+    by_variance = multiply(channel_row(sums, 27, channel, C) * inverse_std, share)
+    by_mean = multiply(channel_row(sums, 28, channel, C), share)
     tiles = lines * tl.cdiv(width, PIXELS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=AHEAD):
-        fed, x, at, live = _load_tile(grad, raw, tile, (depth, height, width), C, PIXELS)
-        passed = tl.dot(tl.trans(fed), taps, None, PRECISION)
-        passed = tl.where(is_open(x * scale + shift, ceiling), passed, leak(passed, slope))
-        tl.store(grad_raw + at, (passed - by_mean - (x - mean) * by_variance) * scale, live)
+        grads, x, at, live = _load_tile(grad, raw, tile, (depth, height, width), C, PIXELS)
+        grad_sum = tl.dot(tl.trans(grads), taps, None, PRECISION)
+        grad_sum = activation_gradient(grad_sum, is_linear(x * scale + shift, ceiling), slope)
+        tl.store(grad_raw + at, (grad_sum - by_mean - (x - mean) * by_variance) * scale, live)

@@ -3,7 +3,7 @@
 Tap `(a, e)`, each in -1..1, of output `(d, x)` reads the volume at level `d + a` and column
 `x + e`. That is the left map at `x + e` and the right map at `x + e - disparity(d + a)`, if both
 columns and the level exist. Away from the volume's edges all nine do, and their sums, made once,
-leave two loads for each output.
+leave one load for each output. A separate kernel then corrects the edges.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from stereo_accel.kernels.runtime.launch import cdiv, side, triton_kernel
-from stereo_accel.kernels.tiles.epilogue import finish, fold
+from stereo_accel.kernels.tiles.epilogue import activate, fold
 
 
 def _tiles(*options: dict[str, int]) -> Any:
@@ -74,13 +74,11 @@ def sum_taps(
     programs=lambda lines, depth, columns, BW, LEVELS: (
         lines * cdiv(depth, LEVELS) * cdiv(columns, BW)
     ),
-    candidates=_tiles({"LEVELS": 8, "num_warps": 4}, {"LEVELS": 16, "num_warps": 2}),
+    candidates=_tiles({"LEVELS": 8, "num_warps": 4}, {"LEVELS": 16, "num_warps": 4}),
     writes=("out",),
 )
-def expand_taps(
+def expand_sums(
     out: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
     sums: tl.tensor,
     depth: int,
     height: int,
@@ -91,45 +89,83 @@ def expand_taps(
     columns: int,
     norm: "tl.tuple | None",
     eps: float,
-    add: "tl.tensor | None",
-    slope: float,
-    ceiling: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
     C: tl.constexpr,
     BW: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """`out` holds `columns` of the volume, and each program writes `LEVELS` levels of a tile."""
+    """Fill `columns` of the volume as if each output had all nine taps or none."""
     index, across = tl.program_id(0), tl.cdiv(columns, BW)
-    corner, index = first_column + index % across * BW, index // across
+    column, index = index % across * BW + tl.arange(0, BW)[:, None], index // across
     first, line = index % tl.cdiv(depth, LEVELS) * LEVELS, index // tl.cdiv(depth, LEVELS)
-    image, y, line = (line // height).to(tl.int64), line % height, line.to(tl.int64)
-    x, channel = corner + tl.arange(0, BW)[:, None], tl.arange(0, side(C))[None, :]
-    live = (x < first_column + columns) & (channel < C)
+    image, y, channel = line // height, line % height, tl.arange(0, side(C))[None, :]
+    x, live = first_column + column, (column < columns) & (channel < C)
     scale, shift = fold(norm, eps, channel, channel < C)
-    left_sum = tl.load(sums + (line * width + x) * 2 * C + channel, live, 0.0)
-    reach = 1 + tl.abs(step)  # of the taps along the right view
+    sums += line.to(tl.int64) * width * 2 * C + channel
+    left = tl.load(sums + x * 2 * C, live, 0.0)
+    out += (((image.to(tl.int64) * depth + first) * height + y) * columns + column) * C + channel
+    for level in tl.static_range(LEVELS):
+        match, exists = x - start - (first + level) * step, live & (first + level < depth)
+        right = tl.load(sums + (match * 2 + 1) * C, exists & _within(match, width), 0.0)
+        total = tl.where(_within(match, width), left + right, 0.0)
+        tl.store(out, activate(total * scale + shift, slope, ceiling), exists)
+        out += tl.cast(height, tl.int64) * columns * C
 
-    for d in range(first, tl.minimum(first + LEVELS, depth)):
-        disparity = start + d * step
-        match = x - disparity
-        whole = _within(x - 1, width - 2) & _within(match - reach, width - 2 * reach)
-        whole &= _within(d - 1, depth - 2)
-        at = ((line * width + match) * 2 + 1) * C + channel
-        total = tl.where(whole, left_sum + tl.load(sums + at, whole & live, 0.0), 0.0)
 
-        low, high = corner - disparity, corner + BW - 1 - disparity
-        at_edge = (d == 0) | (d == depth - 1) | (corner == 0) | (corner + BW >= width)
-        at_edge |= (low < reach) | (high >= width - reach)
-        if at_edge & (high >= -reach) & (low < width + reach):
-            for tap in tl.static_range(9):
-                column = x + tap % 3 - 1
-                source = column - disparity - (tap // 3 - 1) * step
-                exists = _within(column, width) & _within(source, width)
-                exists &= _within(d + tap // 3 - 1, depth) & ~whole
-                total += _load_tap(left, line, column, tap, exists, width, C)
-                total += _load_tap(right, line, source, tap, exists, width, C)
-        at = (((image * depth + d) * height + y) * columns + x - first_column) * C + channel
-        tl.store(out + at, finish(total, scale, shift, add, at, live, slope, ceiling), live)
+@triton_kernel(
+    programs=lambda lines, across: lines * across,
+    candidates=_tiles({"num_warps": 4}),
+    derived=lambda depth, columns, step, BW: {
+        "across": cdiv(2 * columns + depth * (6 + 4 * abs(step)), BW)
+    },
+    updates=("out",),
+)
+def correct_edges(
+    out: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    depth: int,
+    height: int,
+    width: int,
+    start: int,
+    step: int,
+    first_column: int,
+    columns: int,
+    across: int,
+    norm: "tl.tuple | None",
+    eps: float,
+    slope: tl.constexpr,
+    ceiling: tl.constexpr,
+    C: tl.constexpr,
+    BW: tl.constexpr,
+) -> None:
+    """Overwrite the outputs that have only some of their taps. A few are written twice, alike.
+
+    In each row, those are the first and last levels. At every level, they are also the first and
+    last columns, and those whose match is within `reach` of either side of the right view.
+    """
+    line, reach = tl.program_id(0) // across, 1 + tl.abs(step)
+    index = tl.program_id(0) % across * BW + tl.arange(0, BW)[:, None]
+    inner = tl.maximum(index - 2 * columns, 0)
+    d, place = inner // (4 * reach + 2), inner % (4 * reach + 2)
+    x = start + d * step + place - reach + tl.where(place < 2 * reach, 0, width - 2 * reach)
+    x = tl.where(place < 4 * reach, x, (place - 4 * reach) * (width - 1))
+    d = tl.where(index < 2 * columns, tl.where(index < columns, 0, depth - 1), d)
+    x = tl.where(index < 2 * columns, first_column + index % columns, x)
+    live, channel = (d < depth) & _within(x - first_column, columns), tl.arange(0, side(C))[None, :]
+
+    total = tl.zeros((BW, side(C)), tl.float32)
+    for tap in tl.static_range(9):
+        column, level = x + tap % 3 - 1, d + tap // 3 - 1
+        source = column - start - level * step
+        exists = live & _within(column, width) & _within(source, width) & _within(level, depth)
+        total += _load_tap(left, line.to(tl.int64), column, tap, exists, width, C)
+        total += _load_tap(right, line.to(tl.int64), source, tap, exists, width, C)
+    scale, shift = fold(norm, eps, channel, channel < C)
+    row = ((line // height).to(tl.int64) * depth + d) * height + line % height
+    out += (row * columns + x - first_column) * C + channel
+    tl.store(out, activate(total * scale + shift, slope, ceiling), live & (channel < C))
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 `span` is the first disparity, the step and the depth, then the first column and how many to make.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -12,46 +11,24 @@ from torch import Tensor
 
 from stereo_accel.kernels.convolution.epilogue import NO_EPILOGUE, Epilogue, epilogue_arguments
 from stereo_accel.kernels.runtime.layout import channels_last, empty_channels_last
-from stereo_accel.kernels.runtime.registration import kernel_op
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op
 
-
-@functools.cache
-def _kernels() -> Any:
-    """Imported at the first call, so that the package works without Triton."""
-    from stereo_accel.kernels.disparity.cost_volume_conv import kernels
-
-    return kernels
-
-
-def _empty_volume(left: Tensor, right: Tensor, span: list[int], *_: Any) -> Tensor:
-    shape = (left.shape[0], left.shape[1] // 9, span[2], left.shape[2], span[4])
-    return empty_channels_last(shape, left)
+kernels = LazyModule(f"{__package__}.kernels")
 
 
 def _expand(left: Tensor, right: Tensor, span: list[int], epilogue: Epilogue) -> Tensor:
     start, step, depth, first_column, columns = span
-    out = _empty_volume(left, right, span)
-    (batch, _, height, width), channels = left.shape, out.shape[1]
-    shared = {
-        "left": channels_last(left),
-        "right": channels_last(right),
-        "sums": out.new_empty((batch * height, width, 2, channels), dtype=torch.float32),
-        "lines": batch * height,
-        "width": width,
-        "step": step,
-        "C": channels,
-    }
-    _kernels().sum_taps(**shared)
-    _kernels().expand_taps(
-        out=out,
-        depth=depth,
-        height=height,
-        start=start,
-        first_column=first_column,
-        columns=columns,
-        **shared,
-        **epilogue_arguments(out, epilogue),
-    )
+    (batch, _, height, width), channels = left.shape, left.shape[1] // 9
+    out = empty_channels_last((batch, channels, depth, height, columns), left)
+    maps = {"left": channels_last(left), "right": channels_last(right)}
+    sums = out.new_empty((batch * height, width, 2, channels), dtype=torch.float32)
+    shared = {"lines": batch * height, "width": width, "step": step, "C": channels}
+    kernels.sum_taps(sums=sums, **maps, **shared)
+    shared |= {"depth": depth, "height": height, "start": start, "columns": columns}
+    shared |= {"first_column": first_column, **epilogue_arguments(out, epilogue)}
+    del shared["add"]  # a volume's first layer has no residual
+    kernels.expand_sums(out=out, sums=sums, **shared)
+    kernels.correct_edges(out=out, **maps, **shared)
     return out
 
 
@@ -77,28 +54,15 @@ def expand_taps_folded(
 
 @kernel_op
 def expand_taps_backward(grad: Tensor, start: int, step: int) -> tuple[Tensor, Tensor]:
-    grad, gradients = channels_last(grad), _empty_taps(grad)
     batch, channels, depth, height, width = grad.shape
+    grad, shape = channels_last(grad), (batch, 9 * channels, height, width)
+    gradients = empty_channels_last(shape, grad), empty_channels_last(shape, grad)
+    sizes = {"lines": batch * height, "depth": depth, "height": height, "width": width}
     for shear, taps in enumerate(gradients):
-        _kernels().collect_taps(
-            taps=taps,
-            grad=grad,
-            lines=batch * height,
-            depth=depth,
-            height=height,
-            width=width,
-            start=start,
-            step=step,
-            shear=shear,
-            C=channels,
+        kernels.collect_taps(
+            taps=taps, grad=grad, start=start, step=step, shear=shear, C=channels, **sizes
         )
     return gradients
-
-
-@expand_taps_backward.register_fake
-def _empty_taps(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    shape = (grad.shape[0], 9 * grad.shape[1], *grad.shape[3:])
-    return empty_channels_last(shape, grad), empty_channels_last(shape, grad)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -112,6 +76,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *expand_taps_backward(grad, start, step), None
 
 
-expand_taps.register_fake(_empty_volume)
-expand_taps_folded.register_fake(_empty_volume)
 expand_taps.register_autograd(_backward, setup_context=_setup)

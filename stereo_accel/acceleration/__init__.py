@@ -1,8 +1,12 @@
 """Moves the parts of someone else's model that we can prove equal onto our operators."""
 
 import random
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +22,7 @@ __all__ = ["Report", "accelerate", "acceleration_report", "unaccelerate"]
 Model = TypeVar("Model", bound=nn.Module)
 
 _MOST_EXAMPLE_CALLS = 12
+_MUTABLE = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
 def accelerate(
@@ -159,11 +164,10 @@ def _settle(model: nn.Module, inputs: Any) -> Report | None:
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Put back the modules' attributes, lists, dicts and buffers, and the random generators."""
-    held = [item for module in model.modules() for item in (vars(module), *vars(module).values())]
-    containers = [(item, item.copy()) for item in held if type(item) in (dict, list)]
-    tensors = [*model.buffers(), *(item for item in held if isinstance(item, Tensor))]
-    copies = [tensor.detach().clone() for tensor in tensors]
+    """Put back the modules' attributes and buffers, and the random generators."""
+    held = _reachable(model, {}).values()
+    containers = [(item, item.copy()) for item in held if type(item) in _MUTABLE]
+    tensors = [(item, item.detach().clone()) for item in held if type(item) is Tensor]
     gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     states = random.getstate(), np.random.get_state()
     try:
@@ -174,7 +178,19 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         np.random.set_state(states[1])
         for container, before in containers:
             container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(before)
-        for tensor, before in zip(tensors, copies, strict=True):
-            if not torch.equal(tensor, before):
+            (container.update if isinstance(container, dict | set) else container.extend)(before)
+        for tensor, before in tensors:
+            if tensor.layout is torch.strided and not torch.equal(tensor, before):
                 tensor.data.copy_(before)
+
+
+def _reachable(item: Any, found: dict[int, Any]) -> dict[int, Any]:
+    """`found`, with all that is nested in `item`'s containers, modules and options, by its id."""
+    if id(item) not in found:
+        found[id(item)] = item
+        if isinstance(item, nn.Module | SimpleNamespace | Namespace) or is_dataclass(item):
+            _reachable(getattr(item, "__dict__", None), found)
+        elif isinstance(item, (tuple, *_MUTABLE)):
+            for part in item.values() if isinstance(item, dict) else item:
+                _reachable(part, found)
+    return found

@@ -37,6 +37,7 @@ _PROOFS, _CALLS_PER_PROOF = 8, 50
 _TOO_MANY_SIZES = "its sizes change too often for a proof of each to pay"
 _TOO_MANY_SETTINGS = "its settings change too often for a proof of each to pay"
 _CHANGES_STATE = "it changes Python objects that outlive the call"
+_CHANGES_ARGUMENTS = "it changes a list or a dict that it is given"
 
 
 @dataclass
@@ -84,6 +85,7 @@ class Gate:
         self._captured: list[Verdict] = []  # a CUDA graph reads their constants for ever
         self._sizes: set[tuple] = set()
         self._credit = float(_PROOFS)
+        self._changes_arguments = False  # then a batch's new file names need bring no new proof
 
     def __reduce__(self) -> tuple:
         return Gate, (self.module,)
@@ -107,7 +109,7 @@ class Gate:
             return self.__wrapped__(*args, **kwargs)
         if _thread.log is not None:
             return self._decide(_thread.log, args, kwargs)
-        _thread.log = log = []
+        _thread.log = log = list[Entry]()
         try:
             result = self._decide(log, args, kwargs)
         finally:
@@ -122,6 +124,8 @@ class Gate:
         tensors: list[Tensor] = []
         self._credit = min(self._credit + 1 / _CALLS_PER_PROOF, _PROOFS)
         try:
+            if self._changes_arguments:
+                raise Unprovable(_CHANGES_ARGUMENTS)
             key = self._describe(args, kwargs, tensors), self.module.training, _switches(tensors)
             verdict = self._verdicts.get(key)
             if verdict is None or not verdict.stands():
@@ -189,7 +193,8 @@ class Gate:
             snapshot.note_tensors([value.tensor for value in recorder.graph.held.values()])
             after: list[Tensor] = []
             if self._describe(args, kwargs, after) != arguments or not same(after, tensors):
-                raise Unprovable("it changes a list or a dict that it is given")
+                self._changes_arguments = True
+                raise Unprovable(_CHANGES_ARGUMENTS)
             if recorder.reason is None:
                 recorder.finish(self.module, (args, kwargs), result)
         if not snapshot.holds():
@@ -216,7 +221,7 @@ class Gate:
         result = self.__wrapped__(*args, **kwargs)
         note(result)
         if len(ends) == 2:
-            recorder.graph.calls.append((self.module, *ends))
+            recorder.graph.calls.append((self.module, ends[0], ends[1]))
         return result
 
 
@@ -287,7 +292,8 @@ def _is_ours(item: Any) -> bool:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """For `copy` and `pickle`: the module without its gate, and a step that gives it a new one."""
-    build, arguments, state, *rest = type(module).__reduce_ex__(module, max(protocol, 2))  # type: ignore[misc]
+    reduced: Any = type(module).__reduce_ex__(module, max(protocol, 2))
+    build, arguments, state, *rest = reduced
     if isinstance(state, dict):
         state = {name: item for name, item in state.items() if not _is_ours(item)}
     return (_rebuild, (build, *arguments), state, *rest)

@@ -122,8 +122,8 @@ def signature(swap: Swap) -> str:
         return origin, node.mode, arguments, [outline(each) for each in node.inner or ()]
 
     ends = mapped(describe, [list(swap.inputs), list(swap.outputs)], Value)
-    has_settings = isinstance(swap.function, tuple) or is_dataclass(swap.function)
-    return repr((swap.kind, has_settings and swap.function, ends, list(map(outline, swap.nodes))))
+    settings = is_dataclass(swap.function) and swap.function
+    return repr((swap.kind, settings, ends, list(map(outline, swap.nodes))))
 
 
 @contextmanager

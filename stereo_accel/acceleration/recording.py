@@ -172,7 +172,8 @@ class Recorder(TorchFunctionMode):
             raise Unprovable(f"it uses a tensor's {func.__name__ if name == 'set' else name}")
         if not str(getattr(func, "__module__", None) or "torch").startswith("torch"):
             raise Unprovable(f"it calls {name}, which cannot be replayed")
-        written = {self._memories.get(t.untyped_storage()) for t in effects.written} - {None}
+        storages = [tensor.untyped_storage() for tensor in effects.written]
+        written = {self._memories[each] for each in storages if each in self._memories}
         if not results and not written:
             is_question = name in _QUESTIONS and not effects.reads_values
             if is_question or (values and all(value.constant for value in values)):
@@ -190,11 +191,11 @@ class Recorder(TorchFunctionMode):
             statistics = [v for v in values if v.ndim == 1 and not v.requires_grad]
             written |= {v.memory for v in statistics if given[1].get("training", True)}
 
-        func, args, kwargs = _without_templates(name, func, *given, result)
+        func, args, kwargs = _without_templates(name, func, given[0], given[1], result)
         if not values and leaves(args, np.ndarray):  # the array may be changed afterwards
             func, args, kwargs = result.clone().clone, (), {}
         name = "to" if name == "type_as" else name.removesuffix("_as")
-        node = self._add(name, func, *self._checked((args, kwargs)), effects.random)
+        node = self._add(name, func, self._checked(args), self._checked(kwargs), effects.random)
         node.has_effect = effects.random or bool(written)
         self.graph.random |= effects.random
         if not results:  # `x[index] = y`, whose result is taken to be `x`

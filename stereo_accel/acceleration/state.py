@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from stereo_accel.acceleration import purity
@@ -157,7 +158,7 @@ class State:
         if name not in self._names:
             self._names.add(name)
             for owner in list(self._owners):
-                self.read(owner, name, certain=False)
+                self._read_if_present(owner, name)
 
     def read_anything(self) -> None:
         """An attribute is about to be read by a name that is computed."""
@@ -222,7 +223,11 @@ class State:
         elif self._names:
             for namespace, _ in _namespaces(owner):
                 for name in self._names.intersection(namespace):
-                    self.read(owner, name)
+                    self._read_if_present(owner, name)
+
+    def _read_if_present(self, owner: Any, name: str) -> None:
+        if not (owner is np and hasattr(Tensor, name)):  # `(a * b).mean` is not NumPy's `mean`
+            self.read(owner, name, certain=False)
 
     def _read_everything(self, owner: Any) -> None:
         if isinstance(owner, types.ModuleType):

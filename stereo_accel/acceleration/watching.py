@@ -19,7 +19,7 @@ from stereo_accel.acceleration.recording import Recorder
 from stereo_accel.acceleration.state import UNKNOWN
 
 # What the library's own code calls without any bearing on a result.
-_PLUMBING = ("torch", "contextlib", "collections", "typing", "warnings", "functools", "importlib")
+_PLUMBING = {"torch", "typing_extensions", *sys.stdlib_module_names} - {"unittest"}
 _MODULE_CALL = ("_wrapped_call_impl", "_call_impl", "inner")
 _REFUSED = {
     "IMPORT_NAME": "it imports a module",
@@ -149,7 +149,7 @@ class Watcher:
     def _step(self, frame: FrameType, instruction: dis.Instruction, top: Any) -> Any:
         """Note what `instruction` is about to read, and return the new top of the stack."""
         operation, name, state = instruction.opname, instruction.argval, self._state
-        if not frame.f_globals.get("__name__", "").startswith("torch."):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
             self._recorder.place = frame.f_code, frame.f_lineno
         if operation.startswith("LOAD_FAST") or operation == "LOAD_DEREF":
             return frame.f_locals.get(name[-1] if isinstance(name, tuple) else name, UNKNOWN)
@@ -180,14 +180,13 @@ class Watcher:
 def _is_from_pytorch(value: Any) -> bool:
     # A wrapper may have copied the name of PyTorch's function, but not its globals.
     module = getattr(value, "__globals__", {}).get("__name__", getattr(value, "__module__", None))
-    known = {"torch", "typing_extensions", *sys.stdlib_module_names} - {"unittest"}
     package = (module or "torch").partition(".")[0]
-    return package in known and not isinstance(value, functools.partial)
+    return package in _PLUMBING and not isinstance(value, functools.partial)
 
 
 @functools.lru_cache(maxsize=4096)
 def keys_read(code: CodeType) -> list[str] | None:
-    """The keys, if all that a method does with its first argument is `argument["key"]`."""
+    """The keys, if all that a method does with its first argument is to look up constant keys."""
     if code.co_argcount < 2 or (name := code.co_varnames[1]) in code.co_cellvars:
         return None
     steps, keys = list(dis.get_instructions(code)), []
@@ -197,8 +196,10 @@ def keys_read(code: CodeType) -> list[str] | None:
             if len(steps) < index + 3 or name in names[:-1] or "LOAD" not in step.opname:
                 return None
             key, use = steps[index + 1 : index + 3]
-            subscript = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
-            if key.opname != "LOAD_CONST" or not subscript:
+            looks_up = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
+            if key.opname == "CONTAINS_OP":  # `"key" in argument`
+                key, looks_up = steps[index - 1], not step.is_jump_target and len(names) == 1
+            if key.opname != "LOAD_CONST" or not looks_up:
                 return None
             keys.append(key.argval)
     return keys

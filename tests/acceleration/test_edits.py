@@ -264,6 +264,7 @@ DOES = {
     "branch on the mode": (lambda n, v: v * (2 if n.training else 1), True),
     "dropout": (lambda n, v: F.dropout(v, 0.5), True),
     "noise": (lambda n, v: v + torch.randn_like(v), True),
+    "NumPy's constant": (lambda n, v: v * np.sqrt(2) - (v * v).mean(), True),
     "no_grad": (without_gradient, True),
     "autocast": (in_bfloat16, True),
     "own backward": (lambda n, v: Reversed.apply(v), True),
@@ -354,7 +355,8 @@ def test_sizes_that_never_repeat_stop_being_proved():
 
 class TakesABatch(Net):
     def forward(self, batch):
-        return super().forward(batch["left"], batch["right"]) * batch["gain"]
+        gain = batch["gain"] if "gain" in batch else 3  # noqa: SIM401
+        return super().forward(batch["left"], batch["right"]) * gain
 
 
 def test_only_the_entries_that_it_reads_count_in_a_batch():
@@ -363,6 +365,30 @@ def test_only_the_entries_that_it_reads_count_in_a_batch():
         batch = {"left": left, "right": right, "gain": gain, "name": [name]}
         torch.testing.assert_close(fast(batch), plain(batch))
         assert sa.acceleration_report(fast).proving == proving
+    del batch["gain"]
+    torch.testing.assert_close(fast(batch), plain(batch))
+
+
+class AddsToTheBatch(nn.Module):
+    """As OpenStereo's GwcNet and CoEx do."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = TakesABatch()
+
+    def forward(self, batch):
+        batch.update({"gain": 2})
+        return self.net(batch)
+
+
+def test_a_forward_that_adds_to_its_batch_is_proved_once():
+    fast, plain = fast_and_plain(AddsToTheBatch().double())
+    for name in "abc":
+        batch = dict(zip(("left", "right"), views(), strict=True), name=name)
+        torch.testing.assert_close(plain(batch.copy()), fast(batch))
+        assert batch["gain"] == 2
+    report = sa.acceleration_report(fast)
+    assert (report.proving, report.accelerated) == (False, EVERYTHING)
 
 
 @pytest.mark.parametrize("how", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

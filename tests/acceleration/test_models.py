@@ -124,6 +124,37 @@ def test_inference_on_the_compiled_kernels_and_in_a_cuda_graph(recordings):
     assert recordings[-1] is not None
 
 
+ON_THE_KERNELS = {
+    **{name: MODELS[name][0] for name in ("GwcNet", "OpenStereo", "RAFT-Stereo", "LightStereo")},
+    "NAFSSR": lambda: published.NAFSSR(2, 16, 2, window=None),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_THE_KERNELS)
+def test_training_and_inference_on_the_compiled_kernels(name):
+    """Each call has new views, and the last ones replay recorded launches."""
+    fast, plain = fast_and_plain(randomised(ON_THE_KERNELS[name]()))
+    for training in [True] * 5 + [False] * 4:
+        views, found = pair(width=16, dtype=torch.float32), []
+        for model in (fast, plain):
+            with torch.set_grad_enabled(training):
+                inputs = [torch.cat(views, 1)] if name == "NAFSSR" else views
+                results = tree_leaves(model.train(training)(*inputs))
+            if training:
+                weights = [each for each in model.parameters() if each.requires_grad]
+                loss = sum(result.square().mean() for result in results)
+                gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+                results.append(torch.cat([gradient.flatten() for gradient in gradients]))
+            found.append([*results, *model.buffers()])
+        for ours, theirs in zip(*found, strict=True):
+            assert relative_error(ours, theirs.double()) < 2e-3
+    report = sa.acceleration_report(fast)
+    assert report.accelerated
+    assert report.no_kernels is None
+
+
 class TwoHeads(nn.Module):
     def __init__(self, chained):
         super().__init__()

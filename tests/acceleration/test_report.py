@@ -1,5 +1,6 @@
 """`accelerate`'s arguments, its report and its undo."""
 
+import collections
 import inspect
 import pickle
 import random
@@ -22,13 +23,17 @@ def views():
 
 def test_example_calls_leave_no_trace(capsys):
     def noisy(net, volume):
+        net.args.gain += 1
+        net.history["sizes"].append(volume.shape)
         return counted(net, volume) * (random.random() + np.random.rand() + torch.rand(()))
 
     def state():
         draws = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-        return draws, net.steps, [tensor.tolist() for tensor in net.state_dict().values()]
+        settings = net.steps, net.args.gain, len(net.history["sizes"])
+        return draws, settings, [tensor.tolist() for tensor in net.state_dict().values()]
 
     net, inputs = Net(noisy).to(DEVICE), views()
+    net.history = {"sizes": collections.deque()}
     before = state()
     assert sa.accelerate(net, inputs) is net
     assert state() == before

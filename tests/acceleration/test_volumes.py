@@ -67,6 +67,18 @@ def cosine_under_the_root(a, b):
     return (a * b).sum(1)
 
 
+def cosine_with_a_tiny_constant(a, b):
+    return (a * b).sum(1) / (a.norm(dim=1) * b.norm(dim=1) + 1e-12)
+
+
+def cosine_with_a_second_constant(a, b):
+    return cosine_with_a_constant(a + 1e-12, b)
+
+
+def never_zero(a, b):
+    return (a - b).square().sum(1) + 1e-10
+
+
 def clamped(a, b):
     return (a * b).mean(1).clamp(-500, 500)
 
@@ -118,7 +130,8 @@ def in_half_precision(a, b):
         (cosine_with_a_constant, True),
         *((f, False) for f in (clamped, detached, rectified, across_the_batch, noisy, sanitised)),
         *((f, False) for f in (a_row_off, without_sky, without_bonnet, slightly_biased)),
-        *((f, False) for f in (in_half_precision, cosine_under_the_root)),
+        *((f, False) for f in (in_half_precision, cosine_under_the_root, never_zero)),
+        *((f, False) for f in (cosine_with_a_tiny_constant, cosine_with_a_second_constant)),
     ],
 )
 def test_volumes_of_every_kind(compare, swapped):

@@ -6,7 +6,7 @@ a bias it is as fast as ours, so that form is left alone.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap
 _LOOKUPS = VIEWS | {"embedding", "index_select", "expand"}
 
 
-class Attention(NamedTuple):
+@dataclass
+class Attention:
     """It takes the operands of the two products, `[..., heads, W, C]` but for transposed keys."""
 
     scale: float

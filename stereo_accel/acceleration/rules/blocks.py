@@ -6,8 +6,9 @@ like anything else.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,14 +25,16 @@ Window = tuple[int, int] | None
 _RELUS = frozenset(("relu", "leaky_relu"))
 
 
-class Block(NamedTuple):
+@dataclass
+class Block:
     window: Window
 
     def __call__(self, x: Tensor, *tensors: Tensor) -> Tensor:
         return naf_chain(x, [tensors], window=self.window)[0]
 
 
-class Stages(NamedTuple):
+@dataclass
+class Stages:
     """A SCAM alone, or `depth` times a NAFBlock on each view and then a SCAM."""
 
     depth: int = 0
@@ -46,7 +49,8 @@ class Stages(NamedTuple):
         return [in_layout_of(left, view) for view in split_views(both)]
 
 
-class Dense(NamedTuple):
+@dataclass
+class Dense:
     slope: float
 
     def __call__(self, x: Tensor, *tensors: Tensor) -> Tensor:
@@ -122,12 +126,14 @@ def chained(swaps: list[Swap]) -> list[Swap]:
 
     for scam in [swap for swap in swaps if isinstance(swap.function, Stages)]:
         left, right = (made_by.get(view) for view in scam.inputs[:2])
-        if left is None or right is None or left is right or not isinstance(left.function, Block):
+        if left is None or right is None or left is right:
+            continue
+        if not isinstance(block := left.function, Block) or block != right.function:
             continue
         views, weights = [left.inputs[0], right.inputs[0]], [*left.inputs[1:], *scam.inputs[2:]]
-        if left.function != right.function or left.inputs[1:] != right.inputs[1:]:
+        if left.inputs[1:] != right.inputs[1:]:
             continue
-        window, before = left.function.window, made_by.get(views[0])
+        window, before = block.window, made_by.get(views[0])
         stage = absorb([left, right, scam], Stages(1, window), [*views, *weights])
         if stage and before in joined and list(before.outputs) == views:
             depth = getattr(before.function, "depth", 0)

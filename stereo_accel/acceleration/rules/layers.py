@@ -68,7 +68,7 @@ class Fused:
         self.layers, self.summed_after = layers, summed_after
         self._built: tuple[tuple, list[nn.Module]] = (), []
 
-    def modules(self, tensors: tuple) -> list[nn.Module]:
+    def modules(self, tensors: tuple) -> list[Any]:
         known, modules = self._built
         if not known or not all(map(operator.is_, known, tensors)):
             remaining = iter(tensors)
@@ -103,7 +103,8 @@ def _keeps_order(swap: Swap) -> bool:
 def _runs(graph: Graph, first: Node, taken: set[Node]) -> Iterator[Swap]:
     """Ever longer runs of layers that start at `first`, and are worth fusing."""
     x = out = first.inputs[0]
-    layers, node = list[Layer](), first
+    layers: list[Layer] = []
+    node: Node | None = first
     while node is not None and node not in taken and (layer := _layer(graph, node)) is not None:
         norms = sum(each.is_norm for each in layers)
         if layers and node.name in _CONVOLUTIONS and norms in (0, _MOST_NORMS):

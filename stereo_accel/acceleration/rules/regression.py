@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from stereo_accel.acceleration.swap import SMOOTH, VIEWS, Swap
 _KIND = "disparity regression"
 
 
-class Regression(NamedTuple):
+@dataclass
+class Regression:
     size: tuple[int, ...] | None
     align_corners: bool
     gain: float
@@ -54,13 +56,13 @@ def _is_cost(value: Value) -> bool:
 
 def _expectation(node: Node, probability: Value) -> tuple[Value, Value] | None:
     """The disparities that `node` weights, and their sum."""
-    depth = probability.shape[-3] if _is_cost(probability) else None
+    depth = probability.shape[-3] if _is_cost(probability) else 0
     if node.name == "conv3d":  # OpenStereo keeps them in a frozen filter
         values = node.argument(1, "weight")
         return (values, node.outputs[0]) if values.shape == (1, 1, depth, 1, 1) else None
     values = node.other_operand(probability) if node.name == "mul" else None
-    total = node.outputs[0].next_node("sum") if isinstance(values, Value) else None
-    if total is None or values.shape[-3:-2] != (depth,):
+    total = node.outputs[0].next_node("sum")
+    if total is None or not isinstance(values, Value) or values.shape[-3:-2] != (depth,):
         return None
     if math.prod(total.outputs[0].shape) * depth != math.prod(probability.shape):
         return None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -12,7 +12,8 @@ from stereo_accel.acceleration.swap import VIEWS, Swap
 from stereo_accel.kernels.disparity.convex_upsample.op import LARGEST_FACTOR, MOST_CHANNELS
 
 
-class Upsampling(NamedTuple):
+@dataclass
+class Upsampling:
     factor: int
     normalised: bool
     gain: float

@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ _FEWEST_LEVELS = 3
 _NO_MATCH = "it is none of the volumes that we know, or has other disparities or edges"
 
 
-class Volume(NamedTuple):
+@dataclass
+class Volume:
     kind: str
     levels: range | None  # None if each pixel has its own, which are then a third input
     groups: int = 1
@@ -140,9 +142,20 @@ def _fitted(volume: Value, views: list[Value], hypotheses: list[Value]) -> Swap:
                 ours = plan(*rows[:2][::order], *rows[2:])
                 gain = _gain(ours, target) if ours.shape == target.shape else None
                 if gain and proof.agree([gain * ours], [target], proof.EXACT):
-                    inputs[:2] = views[::order]
-                    return _swap(plan._replace(gain=gain), inputs, volume, spreads)
+                    inputs[:2], plan = views[::order], replace(plan, gain=gain)
+                    _check_near_zero(plan, inputs, volume, spreads)
+                    return _swap(plan, inputs, volume, spreads)
     raise proof.Unprovable(_NO_MATCH)
+
+
+def _check_near_zero(
+    plan: Volume, inputs: list[Value], volume: Value, spreads: dict[Value, float]
+) -> None:
+    """An epsilon is lost beside ordinary numbers, but decides the result where features vanish."""
+    tensors = proof.draw(inputs, spreads | dict.fromkeys(inputs[:2], 1e-30))
+    theirs = proof.in_float64(inputs, [volume])(tensors)[0][:1, ..., :1, :]
+    if not proof.agree([plan(*(each[:1, :, :1] for each in tensors))], [theirs], proof.EXACT):
+        raise proof.Unprovable("it differs from ours near zero, as with an added epsilon")
 
 
 def _swap(plan: Volume, inputs: list[Value], volume: Value, spreads: dict[Value, float]) -> Swap:
@@ -162,15 +175,15 @@ def _candidates(nodes: list[Node], channels: int, shape: tuple, levels: Any) -> 
     guards = {_guard(node) for node in nodes if node.name in _NORMS}
     if channels % wide == 0 and not guards:
         yield base("correlation", levels, wide)
-    elif channels % wide == 0 and len(guards) == 1 and levels:
+    elif channels % wide == 0 and len(guards) == 1 and levels and (guard := min(guards))[1] > 0:
         for groups in {wide, 1}:
-            yield base("correlation", levels, wide, norm=(groups, *min(guards)))
+            yield base("correlation", levels, wide, norm=(groups, *guard))
     for power, mask in itertools.product((0, 1, 2) if wide in (1, channels) else (), masks):
         yield base("difference", levels, 1, mask, power=power, summed=wide == 1)
 
 
 def _guard(norm: Node) -> tuple[Guard, float]:
-    """How a cosine keeps its divisor from zero. It is read, as random numbers could not show it."""
+    """How a cosine keeps its divisor from zero. Without a floor, its NaNs would not be ours."""
     if norm.name == "normalize":
         return "clamped", norm.argument(3, "eps", 1e-12)
     addition = norm.outputs[0].next_node("add")

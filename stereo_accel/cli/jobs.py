@@ -12,9 +12,9 @@ from stereo_accel.cli.outputs import check_outputs
 from stereo_accel.cli.printing import is_users_error, print_error
 from stereo_accel.inference.running import Runner
 from stereo_accel.inference.tiling import progress
-from stereo_accel.inference.views import Pair
 from stereo_accel.io import disparity, folders
 from stereo_accel.io.images import peak_sample
+from stereo_accel.io.views import Pair
 from stereo_accel.serialisation.loading import locate
 
 Left = Annotated[

@@ -15,8 +15,8 @@ from stereo_accel.cli.jobs import Plan, Source, Targets
 from stereo_accel.cli.outputs import check_suffix
 from stereo_accel.inference import Matcher
 from stereo_accel.inference.triangulation import calibration_for, choose_calibration
-from stereo_accel.inference.views import Pair
 from stereo_accel.io.disparity import KITTI_SCALE, SUFFIXES
+from stereo_accel.io.views import Pair
 
 _DIMMED = 0.3
 # The share of trusted pixels that may be negative in a map for KITTI's PNG, which has no sign.

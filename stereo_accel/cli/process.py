@@ -10,8 +10,8 @@ from stereo_accel.cli import jobs, options
 from stereo_accel.cli.jobs import Job, Source, Targets
 from stereo_accel.cli.printing import showing_notes
 from stereo_accel.inference import Enhancer, Upscaler
-from stereo_accel.inference.views import Pair
 from stereo_accel.io.decoding import frames
+from stereo_accel.io.views import Pair
 
 Folder = Annotated[Path, Option("--output", "-o", help="The folder for the results.")]
 

@@ -18,9 +18,9 @@ from stereo_accel.inference.triangulation import (
     calibration_for,
     choose_calibration,
 )
-from stereo_accel.inference.views import View
 from stereo_accel.io.calibration import Calibration
 from stereo_accel.io.files import PathLike
+from stereo_accel.io.views import View
 
 __all__ = [
     "AlignmentWarning",

@@ -1,6 +1,6 @@
 """Measures how far a pair's rows are from lining up, and moves the right view's to fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,8 @@ from torch import Tensor
 
 from stereo_accel.inference.corners import CornerMatches
 
-# The contrast of a corner that is above any camera's noise, the correlation of a good match, and
-# the margin by which it must beat the matches on other rows.
-_CLEAR, _GOOD, _LEAD = 1.5 / 255, 0.7, 0.05
-_FAINT = 0.15 / 255
-# Views with this many clear corners are unrelated if fewer than that share of them is found.
-_ENOUGH_TO_JUDGE, _LEAST_FOUND = 100, 0.1
-# Fewer corners are enough to show that the views match far better when mirrored or rotated.
-_ENOUGH_TO_COMPARE = 40
-# In pixels. A fit with a larger residual may really be following vertical parallax.
-_ROUGH = 0.25
+# A match needs this correlation, this margin over the matches on other rows, and this contrast.
+MIN_SCORE, _MIN_MARGIN, _MIN_CONTRAST = 0.7, 0.05, 0.15 / 255
 # The matches needed for each number of terms: a shift, then tilt and stretch, then lens distortion.
 _MODELS = {1: 8, 3: 20, 6: 80, 10: 120}
 _TRIALS = 128
@@ -70,50 +62,10 @@ class RowOffsets:
         return left.gather(2, own.expand_as(left)), moved, (short == 0)[None]
 
 
-def clear_corners(corners: CornerMatches) -> CornerMatches:
-    """The corners that stand out from noise. A point on a straight edge is not one."""
-    return corners.only(corners.contrast > _CLEAR)
-
-
-def mismatch(
-    corners: CornerMatches,
-    offsets: RowOffsets | None,
-    size: tuple[int, int],
-    mirrored: Callable[[], CornerMatches],
-) -> str | None:
-    """The reason why textured views are not a stereo pair, or None. Repeating patterns pass.
-
-    `mirrored` finds the corners again, with the right view mirrored.
-    """
-    count, found = len(clear_corners(corners).x), share_found(corners, offsets)
-    if offsets is None or (offsets.significant and offsets.residual > _ROUGH):
-        sideways = measure_offsets(corners.transposed(), *size[::-1])
-        no_better = offsets and sideways and sideways.residual > 0.4 * offsets.residual
-        if sideways and sideways.matches >= _ENOUGH_TO_COMPARE and not no_better:
-            return "their columns line up and their rows do not, so turn both by 90 degrees"
-    if count >= _ENOUGH_TO_COMPARE and found < 0.5:
-        again = mirrored()
-        if share_found(again, measure_offsets(again, *size)) > max(1.5 * found, 0.4):
-            return "one is mirrored"
-    if count >= _ENOUGH_TO_JUDGE and found < _LEAST_FOUND:
-        return (
-            f"only {found * count:.0f} of {count} corners in one line up in the other, so they "
-            "are not two upright views of one scene"
-        )
-    return None
-
-
-def share_found(corners: CornerMatches, offsets: RowOffsets | None) -> float:
-    """Of the clear corners, those found on their own rows, or else where `offsets` puts them."""
-    clear = clear_corners(corners)
-    in_line = (clear.own_row > _GOOD) & (clear.own_row > clear.score - 0.02)
-    return max(int(in_line.sum()), offsets.matches if offsets else 0) / max(len(clear.x), 1)
-
-
 def measure_offsets(corners: CornerMatches, height: int, width: int) -> RowOffsets | None:
     """The simplest polynomial that explains the matches' rows, or None if too few agree."""
-    distinct = (corners.score > _GOOD) & (corners.score > corners.other_rows + _LEAD)
-    found = corners.only(distinct & (corners.contrast > _FAINT))
+    distinct = (corners.score > MIN_SCORE) & (corners.score > corners.other_rows + _MIN_MARGIN)
+    found = corners.only(distinct & (corners.contrast > _MIN_CONTRAST))
     offsets = (found.right_y - found.y).astype(float)
     if len(offsets) < _MODELS[1]:
         return None

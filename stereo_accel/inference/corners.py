@@ -42,6 +42,10 @@ class CornerMatches(NamedTuple):
     def only(self, chosen: np.ndarray) -> Self:
         return type(self)(*(values[chosen] for values in self))
 
+    def strong(self) -> Self:
+        """The corners that stand out from any camera's noise."""
+        return self.only(self.contrast > 1.5 / 255)
+
     def transposed(self) -> Self:
         return self._replace(x=self.y, y=self.x, right_x=self.right_y, right_y=self.right_x)
 

@@ -16,10 +16,10 @@ from stereo_accel.inference.pair_check import CoarseSearch, check_pair, find_spa
 from stereo_accel.inference.running import MAX_SIDE, Runner, WeightsLike
 from stereo_accel.inference.search_range import PADDING, DisparitySpan
 from stereo_accel.inference.triangulation import calibration_for, triangulate
-from stereo_accel.inference.views import Pair, View, size_of
 from stereo_accel.io.calibration import Calibration
 from stereo_accel.io.files import PathLike
 from stereo_accel.io.point_clouds import write_point_cloud
+from stereo_accel.io.views import Pair, View, size_of
 from stereo_accel.kernels.runtime.precision import without_autocast
 from stereo_accel.kernels.runtime.private import has_hooks
 from stereo_accel.models.disparity.features import FeatureExtractor

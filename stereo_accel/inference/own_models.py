@@ -1,7 +1,8 @@
 """Calls a user's own model, which may need padded views and may return a list or a dict."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stereo_accel.inference.tiling import is_out_of_memory
-from stereo_accel.models.outputs import MULTIPLES, disparity_maps
+from stereo_accel.models.outputs import MULTIPLES, disparity_maps, restored_views
 
 # For each model and size of view, the padding that worked.
 _PADDINGS: WeakKeyDictionary[nn.Module, dict[tuple[int, int], tuple[int, int]]]
@@ -32,17 +33,26 @@ def disparity_of(model: nn.Module, left: Tensor, right: Tensor) -> Tensor:
     return _call_padded(model, left, right, final_map)
 
 
-def views_of(model: nn.Module, left: Tensor, right: Tensor, scale: int | None) -> Tensor:
-    """The model's two views, `[2, B, 3, scale * H, scale * W]`. None accepts any whole scale."""
+def scale_of(model: nn.Module, view: Tensor) -> int:
+    """The model's `scale` attribute, or else the factor by which it enlarges `view`."""
+    if isinstance(stated := getattr(model, "scale", None), Integral):
+        return int(stated)
+
+    def first_view(output: Any, _: Tensor) -> Tensor:
+        if not isinstance(first := restored_views(output)[0], Tensor):
+            raise ValueError(f"the model must return two views, got {output!r:.100}")
+        return first
+
+    return max(_call_padded(model, view, view, first_view).shape[-1] // view.shape[-1], 1)
+
+
+def views_of(model: nn.Module, left: Tensor, right: Tensor, scale: int) -> Tensor:
+    """The model's two views, `[2, B, 3, scale * H, scale * W]`."""
 
     def both_views(output: Any, view: Tensor) -> Tensor:
-        if isinstance(output, Mapping) and {"left", "right"} <= output.keys():
-            output = output["left"], output["right"]
-        views = output if isinstance(output, tuple | list) else [output]
+        views = restored_views(output)
         found = [list(v.shape) if isinstance(v, Tensor) else type(v).__name__ for v in views]
-        widths = [each[-1] for each in found if each and isinstance(each, list)]
-        factor = scale or max([view.shape[3], *widths]) // view.shape[3]
-        wanted = [len(view), 3, *(factor * side for side in view.shape[2:])]
+        wanted = [len(view), 3, *(scale * side for side in view.shape[2:])]
         if found != [wanted, wanted]:
             raise ValueError(
                 f"this needs a model whose call on two views of {list(view.shape)} gives two of "

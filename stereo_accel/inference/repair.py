@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from stereo_accel.inference.compression import as_floats, compress, detect, from_blocks, to_blocks
-from stereo_accel.inference.views import InputKind
 from stereo_accel.io.pictures import Compression
+from stereo_accel.io.views import InputKind
 
 # The size of a tile, in cells of 16 pixels, the largest block that JPEG has.
 _CELL, _TILE = 16, (6, 8)

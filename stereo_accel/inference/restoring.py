@@ -1,7 +1,6 @@
 """The tasks that turn a pair of images into a better pair."""
 
 import logging
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,9 +15,9 @@ from stereo_accel.inference import own_models, tiling
 from stereo_accel.inference.repair import plan_repairs
 from stereo_accel.inference.running import Runner, WeightsLike
 from stereo_accel.inference.texture import is_grey
-from stereo_accel.inference.views import Pair, View, size_of
 from stereo_accel.io.files import PathLike
 from stereo_accel.io.images import write_samples
+from stereo_accel.io.views import Pair, View, size_of
 from stereo_accel.models import NAFSSR, MarsSQE
 from stereo_accel.models.marssqe import WIDTHS
 from stereo_accel.serialisation import BUNDLED
@@ -33,8 +32,11 @@ TileFunction = Callable[[Tensor, Tensor, slice], Tensor]
 class Restorer(Runner):
     """A model from a pair to a pair that is `scale` times as large."""
 
-    ensemble: bool
-    scale: int = 1
+    scale = 1
+
+    def __init__(self, weights: Any, *, ensemble: bool = False, **options: Any) -> None:
+        super().__init__(weights, **options)
+        self.ensemble = ensemble
 
     def __call__(self, left: View | Pair, right: View | None = None) -> tuple[Any, Any]:
         """Both results, each in the form of its view."""
@@ -116,28 +118,18 @@ class Upscaler(Restorer):
     task, architectures, max_pixels = "upscale", ("NAFSSR",), 16_000_000
 
     def __init__(
-        self,
-        weights: WeightsLike = None,
-        *,
-        scale: int | None = None,
-        ensemble: bool = False,
-        **options: Any,
+        self, weights: WeightsLike = None, *, scale: int | None = None, **options: Any
     ) -> None:
         if weights is None:
             weights = f"nafssr-t-x{4 if scale is None else scale}"
             if weights not in BUNDLED:
                 raise ValueError(f"scale must be 2 or 4 with the bundled weights, got {scale}")
         super().__init__(weights, **options)
-        self.scale, self.ensemble = self._find_scale(), ensemble
+        with self.evaluating():
+            blank = self.on_device(torch.zeros(1, 3, 64, 64, dtype=torch.float32))
+            self.scale = own_models.scale_of(self.model, blank)
         if scale not in (None, self.scale):
             raise ValueError(f"scale is {scale}, but {self.source} upscales by {self.scale}")
-
-    def _find_scale(self) -> int:
-        if isinstance(stated := getattr(self.model, "scale", None), int | np.integer):
-            return operator.index(stated)
-        view = self.on_device(torch.zeros(1, 3, 64, 64, dtype=torch.float32))
-        with self.evaluating():
-            return own_models.views_of(self.model, view, view, None).shape[-1] // 64
 
 
 class Enhancer(Restorer):
@@ -146,15 +138,9 @@ class Enhancer(Restorer):
     task, architectures, max_pixels = "enhance", ("MarsSQE",), 32_000_000
 
     def __init__(
-        self,
-        weights: WeightsLike = None,
-        *,
-        ensemble: bool = False,
-        guard: bool | None = None,
-        **options: Any,
+        self, weights: WeightsLike = None, *, guard: bool | None = None, **options: Any
     ) -> None:
         super().__init__("marssqe-s" if weights is None else weights, **options)
-        self.ensemble = ensemble
         self.guard = isinstance(self.model, MarsSQE) if guard is None else guard
 
     def describe(self) -> dict[str, Any]:

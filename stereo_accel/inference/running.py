@@ -14,8 +14,8 @@ from stereo_accel.graphs import AutomaticGraphs
 from stereo_accel.inference import tiling
 from stereo_accel.inference.gpu_problems import gpu_problem
 from stereo_accel.inference.precision import DTYPES, Precision, choose_precision, true_float32
-from stereo_accel.inference.views import Pair, View, open_pair
 from stereo_accel.io.files import PathLike
+from stereo_accel.io.views import Pair, View, open_pair
 from stereo_accel.kernels.runtime.backend import FallbackWarning
 from stereo_accel.serialisation import load
 from stereo_accel.serialisation.native import unwrap

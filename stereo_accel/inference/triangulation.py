@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from stereo_accel.inference.texture import is_grey
-from stereo_accel.inference.views import Pair
 from stereo_accel.io.calibration import Calibration, read_calibration
 from stereo_accel.io.files import PathLike
+from stereo_accel.io.views import Pair
 
 # In pixels. A disparity this close to that of infinity says only that a point is far.
 _LEAST_DISPARITY = 0.5

@@ -4,8 +4,9 @@ from stereo_accel.io.calibration import Calibration, read_calibration
 from stereo_accel.io.disparity import colourise, read_disparity, write_disparity
 from stereo_accel.io.files import atomic_write
 from stereo_accel.io.folders import list_images, pair_folders
-from stereo_accel.io.images import read_image, read_pair, write_image
+from stereo_accel.io.images import read_image, write_image
 from stereo_accel.io.point_clouds import write_depth_png, write_point_cloud
+from stereo_accel.io.views import read_pair
 
 __all__ = [
     "Calibration",

@@ -1,6 +1,6 @@
 """Image files as RGB tensors in [0, 1]."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,44 +35,9 @@ def read_image(path: PathLike, bits: int | None = None) -> Tensor:
         >>> sa.io.read_image("ten-bit.png")[0]
         tensor([[0., 1.]])
     """
-    return _to_floats([read_picture(path)], [str(path)], bits)[0]
-
-
-def read_pair(
-    left: PathLike, right: PathLike | None = None, bits: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """Read two views of equal size as `read_image` does, on one scale of brightness.
-
-    Args:
-        left: The left view's file, or one that holds both: an MPO, a TIFF of two pages or a
-            side-by-side image.
-        right: The right view's file, unless `left` holds both.
-        bits: As for `read_image`. A depth that is inferred is inferred from both views.
-
-    Example:
-        >>> sa.io.write_image("side-by-side.png", torch.rand(3, 4, 12))
-        >>> left, right = sa.io.read_pair("side-by-side.png")
-        >>> right.shape
-        torch.Size([3, 4, 6])
-    """
-    if right is None:
-        pictures, names = read_both(left), names_of_both(str(left))
-    else:
-        pictures, names = (read_picture(left), read_picture(right)), (str(left), str(right))
-    first, second = (f"{each.samples.shape[1]}x{each.samples.shape[0]}" for each in pictures)
-    check_same_size(names, first, second)
-    views = _to_floats(pictures, names, bits)
-    return views[0], views[1]
-
-
-def check_same_size(names: Sequence[str], first: str, second: str) -> None:
-    if first != second:
-        raise ValueError(f"the views differ in size: {names[0]} is {first}, {names[1]} is {second}")
-
-
-def _to_floats(pictures: Sequence[Picture], names: Sequence[str], bits: int | None) -> list[Tensor]:
-    forms = zip(formats_of(pictures, names, bits), pictures, strict=True)
-    return [form.to_floats(picture.samples).clamp(0, 1) for form, picture in forms]
+    picture = read_picture(path)
+    [form] = formats_of([picture], [str(path)], bits)
+    return form.to_floats(picture.samples).clamp(0, 1)
 
 
 def read_picture(path: PathLike, check: SizeCheck | None = None) -> Picture:
@@ -112,10 +77,6 @@ def middle_of(name: str, width: int) -> int:
             "give the right view too"
         )
     return width // 2
-
-
-def names_of_both(name: str) -> tuple[str, str]:
-    return f"{name} (left view)", f"{name} (right view)"
 
 
 def peak_sample(paths: Iterable[PathLike]) -> int:

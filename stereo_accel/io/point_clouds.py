@@ -65,11 +65,9 @@ def write_point_cloud(
         >>> sa.io.write_point_cloud("a.ply", depth, image, sa.io.Calibration(9, 0.1))
         1
     """
-    if isinstance(depth, Tensor):
-        depth = depth.detach().float().cpu().numpy()
+    depth = as_tensor(depth).detach().float().cpu().numpy()
     if isinstance(image, Tensor):
-        image = image.detach().cpu()
-        image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy()
+        image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
     image = np.atleast_3d(image)[..., :3]
     if depth.ndim != 2 or image.shape not in ((*depth.shape, 1), (*depth.shape, 3)):
         raise ValueError(

@@ -46,4 +46,6 @@ def restored_views(output: Any) -> list[Tensor]:
             f"the model returned a dict with the keys {list(output)}: put its views under "
             "'left' and 'right'"
         )
-    return [output["left"], output["right"]] if isinstance(output, Mapping) else list(output)
+    if isinstance(output, Mapping):
+        return [output["left"], output["right"]]
+    return list(output) if isinstance(output, tuple | list | Tensor) and len(output) else [output]

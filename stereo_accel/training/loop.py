@@ -94,7 +94,7 @@ def train(
         hashes = [fingerprints(scenes) for scenes in datasets]
         run = Run(folder, datasets, hashes, validation, environment, process, stop, loss)
         start = find_start(run, stages, overwrite=overwrite)
-        run.replacing, run.data_repaired = start.replacing, start.data_repaired
+        run.replacing = start.replacing
         try:
             _train_stages(run, start, None if model is None else unwrap(model), init, notes)
         except UnreadableSceneError as error:
@@ -138,8 +138,6 @@ def _train_stages(
             process.barrier()
             if run.stop.requested(process):
                 return
-    if process.is_main:
-        (run.folder / files.UNREADABLE).unlink(missing_ok=True)
     if own is not None:
         load(folders[-1] / files.WEIGHTS, into=own)  # the averaged weights, if there are any
 

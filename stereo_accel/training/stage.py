@@ -41,8 +41,6 @@ class Run:
     loss: Loss | None
     replacing: bool = False
     """Whether the folder still holds the run that this one overwrites."""
-    data_repaired: bool = False
-    """Whether the last checkpoint is from before some scenes were repaired or removed."""
 
     @property
     def home(self) -> Path:
@@ -175,9 +173,7 @@ class Stage:
         }
         path = self.home / files.CHECKPOINT
         write_checkpoint(path, done, description, step.parts(), run.fingerprints)
-        if run.data_repaired:
-            (run.home / files.UNREADABLE).unlink(missing_ok=True)
-            run.data_repaired = False
+        (run.home / files.UNREADABLE).unlink(missing_ok=True)  # the fingerprints are now current
         if run.replacing and replace:
             with monitor.moving_to(self.folder, done):
                 files.finish_replacing(run.folder, self.folder)

@@ -10,7 +10,6 @@ from stereo_accel.cli.check.parity import (
     ERROR_FLOOR,
     copied,
     errors,
-    exact_results,
     outputs_and_gradients,
     randomise,
 )
@@ -65,7 +64,8 @@ def assert_matches_reference(function, *inputs, ran, autocast=None, floor=None):
     `function` is a callable or a module; `ran` names the registered operators that must have run.
     """
     with sa.backend("reference"):
-        exact = exact_results(function, inputs)
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        exact = outputs_and_gradients(copied(function, torch.float64), wide)
         plain = outputs_and_gradients(copied(function), inputs, autocast)
     with sa.backend("kernel"), poisoned_memory(), OperatorLog() as log:
         ours = outputs_and_gradients(copied(function), inputs, autocast)

@@ -9,9 +9,8 @@ import torch
 from PIL import Image
 
 import stereo_accel as sa
-from stereo_accel.cli.demo import _timing_row
-from stereo_accel.cli.demo.cases import Case
-from stereo_accel.cli.demo.measuring import Measurement, measure
+from stereo_accel.cli.demo import _timed_run
+from stereo_accel.cli.demo.measuring import measure
 from stereo_accel.inference import Upscaler
 
 
@@ -229,12 +228,15 @@ def test_the_demo_runs_all_three_models_and_saves_a_sheet(cli):
 
 
 def test_with_kernels_the_demo_compares_them_with_plain_pytorch(models, views):
-    upscaler = Upscaler(models["upscale"])
-    case = Case("tiny", upscaler, torch.stack(views), "of white", present=None)
-    shifted = Measurement(case.run() + 0.25, seconds=0.002, peak_bytes=2**21)
-    row = _timing_row(case, shifted, compare=True)
-    assert (row["Input"], row["Time"], row["Peak memory"]) == ("44x36 fp32", "2.0 ms", "2 MiB")
-    assert row["Mean difference from it"] == "2.5e-01 of white"
+    def shift_the_first_call(module, inputs, output):
+        calls.append(output)
+        return output if len(calls) > 1 else (output[0] + 0.5, output[1])
+
+    table, calls, upscaler = [], [], Upscaler(models["upscale"], device="cpu")
+    with upscaler.model.register_forward_hook(shift_the_first_call):
+        _timed_run(table, True, "tiny", upscaler, torch.stack(views))
+    assert table[0]["Input"] == "44x36 fp32"
+    assert table[0]["Mean difference from it"] == "2.5e-01 of full scale"
 
 
 def test_peak_memory_counts_what_is_alive_at_once():

@@ -232,6 +232,15 @@ def test_both_views_come_from_one_file(here):
         io.read_pair("odd.png")
 
 
+def test_one_photograph_is_not_read_as_a_pair(here, scene):
+    left, right = (view[:, 200:296, 260:516] for view in (scene.left, scene.right))
+    io.write_image("pair.png", torch.cat([left, right], 2))
+    torch.testing.assert_close(io.read_pair("pair.png"), (left, right))
+    io.write_image("photograph.png", left)
+    with pytest.raises(ValueError, match=r"photograph\.png does not hold two views"):
+        io.read_pair("photograph.png")
+
+
 @pytest.mark.parametrize(
     ("name", "write", "result", "white"),
     [

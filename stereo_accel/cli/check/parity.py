@@ -59,11 +59,6 @@ def copied(function: Callable[..., Any], dtype: torch.dtype | None = None) -> Ca
     return copy.deepcopy(function).to(dtype=dtype) if isinstance(function, nn.Module) else function
 
 
-def exact_results(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Results:
-    wide = [x.double() if x.is_floating_point() else x for x in inputs]
-    return outputs_and_gradients(copied(function, torch.float64), wide)
-
-
 def errors(
     ours: Results, plain: Results, exact: Results, floor: float, times: int = 2
 ) -> list[Error]:

@@ -1,7 +1,6 @@
 """What each model is given, and how its result is scored and shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,6 +15,9 @@ from stereo_accel.inference.running import Runner
 _MAX_DISPARITY = 64
 _QUALITY = 30
 
+# Times a named model on a `[2, 3, H, W]` pair, and returns its output.
+TimedRun = Callable[[str, Runner, Tensor], Tensor]
+
 
 class Row(NamedTuple):
     """Three titled pictures (input, output and truth) and the output's absolute error."""
@@ -28,75 +30,42 @@ class Row(NamedTuple):
     error_limit: float
 
 
-@dataclass
-class Case:
-    name: str
-    runner: Runner
-    inputs: Tensor
-    unit: str
-    present: Callable[[Tensor], Row]
-
-    def __post_init__(self) -> None:
-        self._views = self.runner.prepare(self.inputs[0], self.inputs[1])
-
-    def run(self) -> Tensor:
-        """The model alone, so that no conversion or check is timed."""
-        with self.runner.evaluating():
-            result = self.runner.model(*self._views)
-        return (torch.cat(result) if isinstance(result, tuple) else result[0]).float()
-
-
-def _disparity(scene: Scene, device: torch.device) -> Case:
+def _disparity(scene: Scene, device: torch.device, run: TimedRun) -> Row:
     truth = scene.disparity
     assert truth is not None
-
-    def present(disparity: Tensor) -> Row:
-        error = metrics.end_point_error(disparity, truth)
-        bad = metrics.bad_pixels(disparity, truth, 3)
-        pictures = {
-            "Left view": scene.left,
-            f"SLED-Net: mean error {error:.2f} px": io.colourise(disparity, 0, _MAX_DISPARITY),
-            "Ground truth (black: unknown)": io.colourise(truth, 0, _MAX_DISPARITY),
-        }
-        summary = f"mean error {error:.2f} px, and {bad:.1f}% of pixels over 3 px"
-        return Row("Disparity", summary, pictures, (disparity - truth).abs(), "Error (px)", 8)
-
     matcher = Matcher(min_disparity=0, max_disparity=_MAX_DISPARITY, device=device)
-    return Case(
-        "SLED-Net disparity", matcher, torch.stack([scene.left, scene.right]), "px", present
-    )
+    disparity = run("SLED-Net disparity", matcher, torch.stack([scene.left, scene.right]))
+    error, bad = metrics.end_point_error(disparity, truth), metrics.bad_pixels(disparity, truth, 3)
+    pictures = {
+        "Left view": scene.left,
+        f"SLED-Net: mean error {error:.2f} px": io.colourise(disparity, 0, _MAX_DISPARITY),
+        "Ground truth (black: unknown)": io.colourise(truth, 0, _MAX_DISPARITY),
+    }
+    summary = f"mean error {error:.2f} px, and {bad:.1f}% of pixels over 3 px"
+    return Row("Disparity", summary, pictures, (disparity - truth).abs(), "Error (px)", 8)
 
 
-def _upscaling(scene: Scene, device: torch.device) -> Case:
+def _upscaling(scene: Scene, device: torch.device, run: TimedRun) -> Row:
     truth = degrade.crop_to_multiple(torch.stack([scene.left, scene.right]), 4)
-    small = degrade.downscale(truth, 4)
-    bicubic = degrade.upscale_bicubic(small, 4)
-    upscaler = Upscaler(scale=4, device=device)
-
-    def present(output: Tensor) -> Row:
-        views = {"Bicubic": bicubic, "NAFSSR-T": output}
-        row = _restoration_row("4x super-resolution", views, truth, (140, 290, 200))
-        alone = upscaler(small[0], small[0])[0]
-        gain = metrics.psnr(output[0].clamp(0, 1), truth[0]) - metrics.psnr(alone, truth[0])
-        return row._replace(summary=f"{row.summary}; the second view adds {gain:.2f} dB")
-
-    return Case("NAFSSR-T x4", upscaler, small, "of white", present)
+    small, upscaler = degrade.downscale(truth, 4), Upscaler(scale=4, device=device)
+    output = run("NAFSSR-T x4", upscaler, small)
+    views = {"Bicubic": degrade.upscale_bicubic(small, 4), "NAFSSR-T": output}
+    row = _restoration_row("4x super-resolution", views, truth, (140, 290, 200))
+    alone = upscaler(small[0], small[0])[0]
+    gain = metrics.psnr(output[0].clamp(0, 1), truth[0]) - metrics.psnr(alone, truth[0])
+    return row._replace(summary=f"{row.summary}; the second view adds {gain:.2f} dB")
 
 
-def _enhancement(scene: Scene, device: torch.device) -> Case:
+def _enhancement(scene: Scene, device: torch.device, run: TimedRun) -> Row:
     truth = torch.stack([scene.left, scene.right])
-    window = (160, 352, 88)
-    heading = f"JPEG {_QUALITY} repair"
+    heading, window = f"JPEG {_QUALITY} repair", (160, 352, 88)
     if device.type != "cuda":
         # The whole pair would take a CPU most of a minute. The crop keeps to JPEG's block grid.
         truth, window = truth[..., 128:288, 256:512], (32, 96, 88)
         heading += " (crop)"
     compressed = torch.stack([degrade.jpeg(view, _QUALITY)[0] for view in truth])
-
-    def present(output: Tensor) -> Row:
-        return _restoration_row(heading, {"JPEG": compressed, "MarsSQE-S": output}, truth, window)
-
-    return Case("MarsSQE-S enhancement", Enhancer(device=device), compressed, "of white", present)
+    output = run("MarsSQE-S enhancement", Enhancer(device=device), compressed)
+    return _restoration_row(heading, {"JPEG": compressed, "MarsSQE-S": output}, truth, window)
 
 
 def _restoration_row(

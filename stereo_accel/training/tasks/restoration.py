@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stereo_accel.data.crops import JpegCrops, Sample, UpscalingCrops
+from stereo_accel.inference.own_models import scale_of
 from stereo_accel.inference.running import eval_mode
 from stereo_accel.losses.adversarial import AdversarialLoss
 from stereo_accel.losses.disparity import parallax
@@ -100,10 +101,8 @@ class UpscalingTask(RestorationTask):
 
     def set_up(self, model: Any, vgg_weights: Path | None) -> None:
         super().set_up(model, vgg_weights)
-        if not isinstance(scale := getattr(model, "scale", None), int):
-            blank = next(model.parameters()).new_zeros(1, 3, *self.recipe.crop)
-            with torch.no_grad(), eval_mode(model):
-                scale = max(restored_views(model(blank, blank))[0].shape[-1] // blank.shape[-1], 1)
+        with torch.no_grad(), eval_mode(model):
+            scale = scale_of(model, next(model.parameters()).new_zeros(1, 3, *self.recipe.crop))
         self.crops = UpscalingCrops(self.recipe.crop, scale, self.recipe.augment == "wide")
 
 

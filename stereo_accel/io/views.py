@@ -1,4 +1,4 @@
-"""Turns whatever a caller holds into batches of RGB floats, and results back into that form."""
+"""Converts a pair of files, images, arrays or tensors to RGB float batches, and results back."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from stereo_accel.inference.pair_check import halves_match
 from stereo_accel.io import images
 from stereo_accel.io.decoding import from_pillow
 from stereo_accel.io.files import PathLike
@@ -69,15 +68,43 @@ class Pair:
         return sum(v.nbytes // (1 if v.stride(1) else 3) for v in views if v.is_cpu)
 
 
+def read_pair(
+    left: PathLike, right: PathLike | None = None, bits: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Read two views of equal size as `read_image` does, on one scale of brightness.
+
+    Args:
+        left: The left view's file, or one that holds both: an MPO, a TIFF of two pages or a
+            side-by-side image. Halves of at least 32x32 that do not match are refused.
+        right: The right view's file, unless `left` holds both.
+        bits: As for `read_image`. If it is inferred, both views' values count.
+
+    Example:
+        >>> sa.io.write_image("side-by-side.png", torch.rand(3, 4, 12))
+        >>> left, right = sa.io.read_pair("side-by-side.png")
+        >>> right.shape
+        torch.Size([3, 4, 6])
+    """
+    pair = open_pair(left, right, bits, lambda *_: None, compare_from=32)
+    return pair.left[0].clamp(0, 1), pair.right[0].clamp(0, 1)
+
+
 def open_pair(
-    left: View, right: View | None, bits: int | None, check: images.SizeCheck, peak: int = 0
+    left: View,
+    right: View | None,
+    bits: int | None,
+    check: images.SizeCheck,
+    peak: int = 0,
+    compare_from: int = 0,
 ) -> Pair:
     """Both views, from `left` alone if there is no `right`. `check` sees sizes before decoding.
 
-    If the bit depth is inferred, it is large enough for the sample `peak` too.
+    An inferred bit depth is large enough for the sample value `peak` too. The halves of one image
+    must match, unless their shorter side is under `compare_from`.
     """
     if right is None:
-        names, given = images.names_of_both(name_of(left, "the image")), (left, left)
+        whole = name_of(left, "the image")
+        names, given = (f"{whole} (left view)", f"{whole} (right view)"), (left, left)
         stored = _load_both(left, check)
     else:
         names, given = (name_of(left, "left"), name_of(right, "right")), (left, right)
@@ -94,13 +121,17 @@ def open_pair(
         container = next((kind for kind in (np.ndarray, Tensor) if isinstance(view, kind)), None)
         compression = each.compression if isinstance(each, Picture) else None
         kinds.append(InputKind(form, compression, container, getattr(view, "ndim", 3)))
-    images.check_same_size(names, size_of(views[0]), size_of(views[1]))
+    if (first := size_of(views[0])) != (second := size_of(views[1])):
+        raise ValueError(f"the views differ in size: {names[0]} is {first}, {names[1]} is {second}")
     halved = right is None and (isinstance(stored[0], Tensor) or stored[0].is_half)
-    if halved and not halves_match(views[0][:1], views[1][:1]):
-        raise ValueError(
-            f"{name_of(left, 'the image')} does not hold two views of one scene, as its halves do "
-            "not match: give the left and right views separately"
-        )
+    if halved and min(views[0].shape[2:]) >= compare_from:
+        from stereo_accel.inference.pair_check import halves_match  # that package imports this one
+
+        if not halves_match(views[0][:1], views[1][:1]):
+            raise ValueError(
+                f"{whole} does not hold two views of one scene, as its halves do not match: "
+                "give the left and right views separately"
+            )
     return Pair(views[0], views[1].to(views[0].device), names, (kinds[0], kinds[1]))
 
 

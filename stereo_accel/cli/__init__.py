@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import typer
 
 from stereo_accel.cli import check, demo, evaluate, export, info, matching, process, train
-from stereo_accel.cli.printing import is_users_error, print_error, print_warning
+from stereo_accel.cli.printing import is_user_error, print_error, print_warning
 
 app = typer.Typer(
     help="Fast stereo super-resolution, disparity, depth and JPEG enhancement.",
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             app(arguments, prog_name="stereo-accel")
         except Exception as error:
-            if not is_users_error(error):
+            if not is_user_error(error):
                 raise
             print_error(error)
             sys.exit(1)

@@ -19,7 +19,7 @@ from stereo_accel.data import LAYOUTS, Scene, Split, open_dataset, with_truth
 from stereo_accel.data.degrade import Chroma
 from stereo_accel.evaluation.disparity import DEFAULT_RANGE
 from stereo_accel.evaluation.restoration import QUALITIES, Protocol
-from stereo_accel.evaluation.tally import Report
+from stereo_accel.evaluation.scores import Report
 from stereo_accel.inference import Enhancer, Matcher, Upscaler
 from stereo_accel.inference.tiling import progress
 from stereo_accel.losses import load_lpips
@@ -201,7 +201,7 @@ def disparity(
 def analyse(
     run: Scoring, patch: Annotated[int, Option(min=2, help="The patches' side, in pixels.")] = 64
 ) -> None:
-    """Measure how alike patches are, within a view and across views."""
+    """Measure how similar patches are, within a view and across views."""
     run.finish(evaluation.analyse(run.open("analyse"), patch=patch))
 
 

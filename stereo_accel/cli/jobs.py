@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from stereo_accel.cli import options
 from stereo_accel.cli.outputs import check_outputs
-from stereo_accel.cli.printing import is_users_error, print_error
+from stereo_accel.cli.printing import is_user_error, print_error
 from stereo_accel.inference.running import Runner
 from stereo_accel.inference.tiling import progress
 from stereo_accel.io import disparity, folders
@@ -22,7 +22,7 @@ Left = Annotated[
     Argument(
         metavar="LEFT",
         help="The left view, or a folder of them. Alone: an MPO or side-by-side file, a folder of "
-        "those, or a folder of both eyes' views.",
+        "those, or a folder of left and right views.",
     ),
 ]
 Right = Annotated[
@@ -35,7 +35,7 @@ Bits = Annotated[
         min=1,
         max=32,
         help="The data's bit depth, such as 12 in 16-bit files. [default: as the files declare, or "
-        "else the least that holds their values]",
+        "else the smallest that holds their values]",
     ),
 ]
 
@@ -102,7 +102,7 @@ def run(jobs: Plan, runner: Runner, work: Callable[[Source, Pair, Targets], str]
         try:
             written.append(work(source, runner.open(*source, peak), jobs[source]))
         except Exception as error:
-            if not is_users_error(error):
+            if not is_user_error(error):
                 raise
             print_error(error, list(map(str, _inputs([source]))) if len(jobs) > 1 else [])
     if len(jobs) > 1:

@@ -19,8 +19,8 @@ from stereo_accel.io.disparity import KITTI_SCALE, SUFFIXES
 from stereo_accel.io.views import Pair
 
 _DIMMED = 0.3
-# The share of trusted pixels that may be negative in a map for KITTI's PNG, which has no sign.
-_FEW = 0.02
+# The fraction of trusted pixels that may be negative in a map for KITTI's PNG, which has no sign.
+_MAX_NEGATIVE = 0.02
 # With a baseline this long, KITTI's PNG would end at 13 baselines, so the unit is not metres.
 _MILLIMETRE_BASELINE = 20
 _CALIBRATION_SUFFIXES = ".txt", ".yaml", ".yml", ".xml"
@@ -49,14 +49,14 @@ def disparity(
     output: Annotated[
         Path, Option("--output", "-o", help="A .pfm, .png, .npy or .tif file, or a folder.")
     ],
-    view: Annotated[Literal["left", "right"], Option(help="Whose disparity to find.")] = "left",
+    view: Annotated[Literal["left", "right"], Option(help="The map's view.")] = "left",
     mask: Annotated[
         bool, Option("--mask", help="Also write a picture that is white where the map is trusted.")
     ] = False,
 ) -> None:
     """Estimate a pair's disparity with SLED-Net or PSMNet.
 
-    An end of the range that is not given moves to cover each pair.
+    Unless they are given, the limits of the search range are widened to cover each pair.
     """
     plan = _plan(job, output, view, {"masks": "{name}.mask.png"} if mask else {})
     matcher = job.matcher(plan)
@@ -176,7 +176,7 @@ class _Colours:
 
 
 def _plan(job: MatchingJob, output: Path, view: str, extras: dict[str, str]) -> Plan:
-    """Each pair's map, then its preview and `extras`: beside a lone map, or else in subfolders."""
+    """Each pair's map, preview and `extras`. These go beside a single map, or in subfolders."""
     sources, kind = job.pairs(), job.format
     extras = {"previews": "{name}.preview.png"} | extras
     alone = not job.left.is_dir() and output.suffix and not output.is_dir()
@@ -212,7 +212,7 @@ def _calibration_file(given: Path, source: Source) -> Path:
 def _without_negatives(found: Tensor, trusted: Tensor) -> Tensor:
     """Mark a few negative pixels as unknown. A mostly negative map is left for PNG to refuse."""
     negative = found < -0.5
-    if (negative & trusted).sum() > _FEW * trusted.sum() or negative.all():
+    if (negative & trusted).sum() > _MAX_NEGATIVE * trusted.sum() or negative.all():
         return found
     return found.clamp(min=0).masked_fill_(negative, torch.nan)
 

@@ -1,4 +1,4 @@
-"""Decides where results go, before any work is done, so that nothing is lost."""
+"""Checks output paths before any work is done, so that no file is overwritten by mistake."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path], overwrite: bool) -> None:
     """Refuse outputs that are inputs, that share a name, or that exist unless `overwrite`."""
-    # By identity, since links and disks that ignore case give one file many names.
+    # Compare inodes, since links and case-insensitive disks give one file several names.
     protected = {_identity(path): path for path in inputs}
     for path in filter(Path.exists, outputs):
         if source := protected.get(_identity(path)):

@@ -17,7 +17,7 @@ USER_ERRORS = (ValueError, OSError, FloatingPointError, MemoryError)
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def is_users_error(error: BaseException) -> bool:
+def is_user_error(error: BaseException) -> bool:
     """Whether bad input caused it. Anything else is a bug, and needs its traceback."""
     return isinstance(error, USER_ERRORS) or tiling.is_out_of_memory(error)
 

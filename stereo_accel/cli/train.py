@@ -47,7 +47,7 @@ def train(
     loss_function: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="Your own loss(output, batch).")
     ] = None,
-    init: Annotated[str | None, Option(help="Weights to fine-tune, with gentler defaults.")] = None,
+    init: Annotated[str | None, Option(help="Weights to fine-tune, at a lower rate.")] = None,
     resume: Annotated[
         bool, Option("--resume", help="Continue or lengthen the folder's run.")
     ] = False,

@@ -14,7 +14,7 @@ from stereo_accel.data.decoded import Decoded, DecodedScenes
 
 @dataclass(frozen=True)
 class Batches:
-    """`batches[step]` is this process's share of the step's `size` crops.
+    """`batches[step]` is this process's part of the step's `size` crops.
 
     The datasets take turns, whatever their lengths, and each is reshuffled for every epoch.
     """

@@ -6,12 +6,12 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional as F
 
-_GREY_SHARE = 0.15
+_GREY_PROBABILITY = 0.15
 
 
 def recolour(pair: Tensor, rng: Generator) -> Tensor:
     """The same hue, saturation, exposure and contrast for both views. Some pairs turn grey."""
-    saturation = 0.0 if rng.random() < _GREY_SHARE else 2 ** rng.uniform(-1.3, 0.7)
+    saturation = 0.0 if rng.random() < _GREY_PROBABILITY else 2 ** rng.uniform(-1.3, 0.7)
     mixing = saturation * np.eye(3)[rng.permutation(3)] + (1 - saturation) / 3
     tint = (saturation > 0) * rng.uniform(-0.5, 0.5, (3, 1)) * rng.random() ** 2
     mixing *= 2 ** (rng.uniform(-0.4, 0.6) + tint)

@@ -123,7 +123,7 @@ def _clean_pair(
     With a known disparity, the right crop is shifted so that it shows the left crop's content.
     """
     shrink = 2 ** rng.random() if wide and rng.random() < 0.5 else 1.0
-    # A plain wall teaches little, so wide augmentation takes the most detailed of three windows.
+    # Flat regions teach little, so wide augmentation takes the most detailed of three windows.
     windows = [_window(scene, height, width, shrink, rng) for _ in range(3 if wide else 1)]
     rows, columns = max(windows, key=lambda window: _detail(scene.views[0, 1][window]))
     shift = 0

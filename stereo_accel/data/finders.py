@@ -29,7 +29,7 @@ Found = Iterator[tuple[SceneFiles, tuple[str, ...]]]
 """Scenes, each with the splits that it is in."""
 
 
-class Tree:
+class FileTree:
     """The visible files under a folder. Their names match in upper or lower case."""
 
     def __init__(self, root: Path) -> None:
@@ -96,7 +96,7 @@ def _has_disparity(path: Path) -> Tensor:
     return ~torch.isnan(io.read_disparity(path))
 
 
-def _middlebury(tree: Tree) -> Found:
+def _middlebury(tree: FileTree) -> Found:
     for files in (*_two_views(tree), *_middlebury_2005(tree), *_middlebury_2003(tree)):
         name = files.name.lower()
         splits = tuple(s for s, names in MIDDLEBURY_HELD_OUT.items() if name.startswith(names))
@@ -104,13 +104,13 @@ def _middlebury(tree: Tree) -> Found:
         yield files, () if benchmark and not files.maps else splits or ("train",)
 
 
-def _eth3d(tree: Tree) -> Found:
+def _eth3d(tree: FileTree) -> Found:
     for files in _two_views(tree):
         splits = _HELD_OUT if files.name.lower().startswith(ETH3D_HELD_OUT) else ("train",)
         yield files, splits if files.maps else ()
 
 
-def _two_views(tree: Tree) -> Iterator[SceneFiles]:
+def _two_views(tree: FileTree) -> Iterator[SceneFiles]:
     """Middlebury's layout since 2014. ETH3D shares it, but has its truth in a separate archive."""
     for left in tree.search(r"im0\.png"):
         folder = left.parent
@@ -125,8 +125,8 @@ def _two_views(tree: Tree) -> Iterator[SceneFiles]:
         yield SceneFiles(folder.name, left, tree.expect(folder, "im1.png"), maps)
 
 
-def _middlebury_2005(tree: Tree) -> Iterator[SceneFiles]:
-    """The 2005 and 2006 sets. Of nine lightings, take the one that the two-view archive has."""
+def _middlebury_2005(tree: FileTree) -> Iterator[SceneFiles]:
+    """The 2005 and 2006 sets. Of the nine lightings, use the one in the two-view archive."""
 
     def scene(left: Path) -> Path:
         lit = re.search(r"/Illum\d/Exp\d$", left.parent.as_posix(), re.IGNORECASE)
@@ -142,7 +142,7 @@ def _middlebury_2005(tree: Tree) -> Iterator[SceneFiles]:
         yield SceneFiles(scene(left).name, left, tree.expect(left.parent, "view5.png"), maps)
 
 
-def _middlebury_2003(tree: Tree) -> Iterator[SceneFiles]:
+def _middlebury_2003(tree: FileTree) -> Iterator[SceneFiles]:
     """The 2001 and 2003 sets, as PNG or as PPM and PGM."""
     lefts = tree.search(r"im2\.(png|ppm)")
     for left in _best_of_each(lefts, lambda p: p.parent, lambda p: (p.suffix.lower(),)):
@@ -168,14 +168,14 @@ def _disparity_of_2003(path: Path) -> Tensor:
     return stored / (8 if 430 <= width <= 435 else max(round(1800 / width), 1))
 
 
-def _flickr1024(tree: Tree) -> Found:
+def _flickr1024(tree: FileTree) -> Found:
     for left in tree.search(r"(train|validation|test)/[^/]+_L\.png"):
         split, number = left.parent.name.lower(), left.stem[:-2]
         right = tree.expect(left.parent, f"{number}_R.png")
         yield SceneFiles(f"{split}-{number}", left, right), (split,)
 
 
-def _ipassr(tree: Tree) -> Found:
+def _ipassr(tree: FileTree) -> Found:
     """The test sets, and the training patches, which NAFSSR shares with iPASSR."""
     for left in tree.search(r"hr/[^/]+/hr0\.png"):
         name = f"{left.parents[2].name}-{left.parent.name}"
@@ -190,7 +190,7 @@ def _ipassr(tree: Tree) -> Found:
             yield SceneFiles(name, left, tree.expect(left.parent, "hr1.png")), ("train",)
 
 
-def _kitti(tree: Tree, views: dict[str, str], suffix: str) -> Found:
+def _kitti(tree: FileTree, views: dict[str, str], suffix: str) -> Found:
     """`views` maps each folder of left views to that of the right views, the preferred first."""
     lefts = tree.search(rf"training/({'|'.join(views)})/\d+_10\.png")
     for left in _best_of_each(
@@ -213,7 +213,7 @@ def _kitti(tree: Tree, views: dict[str, str], suffix: str) -> Found:
         yield SceneFiles(left.stem, left, right, maps), ("train",) if trains else _HELD_OUT
 
 
-def _scene_flow(tree: Tree) -> Found:
+def _scene_flow(tree: FileTree) -> Found:
     """Take each frame once, preferring the clean pass to the final one, and PNG to WebP."""
     lefts = tree.search(r"[^/]*frames_(clean|final)pass[^/]*/(.*/)?left/\d+\.(png|webp)")
     if not lefts:
@@ -247,7 +247,7 @@ def _scene_flow_clip(lefts: Path) -> tuple[str, tuple[str, ...], Path]:
     return top.name, inner.parts[:-1], truths / inner
 
 
-def _flying_things_subset(tree: Tree) -> Found:
+def _flying_things_subset(tree: FileTree) -> Found:
     """The DispNet and FlowNet 2.0 subset, which stores the left view's disparity negated."""
     for left in tree.search(r"(train|val)/image_clean/left/\d+\.png"):
         part, right = left.parents[2], tree.expect(left.parents[1] / "right", left.name)
@@ -257,7 +257,7 @@ def _flying_things_subset(tree: Tree) -> Found:
         yield files, ("train",) if part.name.lower() == "train" else _HELD_OUT
 
 
-def _folder(tree: Tree) -> Found:
+def _folder(tree: FileTree) -> Found:
     """If the folder has no subfolders for splits, every split gets all of its scenes."""
     splits = ("train", *_HELD_OUT)
     suffixes = (".png", *io.disparity.SUFFIXES)
@@ -272,7 +272,7 @@ def _folder(tree: Tree) -> Found:
             yield files, within
 
 
-FINDERS: dict[str, tuple[Callable[[Tree], Found], str]] = {
+FINDERS: dict[str, tuple[Callable[[FileTree], Found], str]] = {
     "eth3d": (_eth3d, "SCENE/im0.png and im1.png"),
     "flickr1024": (_flickr1024, "Train/001_L.png and Train/001_R.png"),
     "folder": (_folder, "the folders left/ and right/"),

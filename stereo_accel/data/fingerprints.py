@@ -31,15 +31,15 @@ def fingerprints(scenes: Sequence[Scene]) -> Tensor:
     if isinstance(scenes, GeneratedScenes):  # their pixels may round differently elsewhere
         return torch.tensor([_digest([f"{scenes.name} {i}".encode()]) for i in range(len(scenes))])
     found = torch.zeros(len(scenes), dtype=torch.int64)
-    for index in spread(len(scenes), _SAMPLED_SCENES):
+    for index in evenly_spaced(len(scenes), _SAMPLED_SCENES):
         first, second = (_of_scene(read_scene(scenes, index)) for _ in range(2))
         found[index] = first if first == second else 0  # a dataset may crop at random
     return found
 
 
-def spread(length: int, most: int) -> list[int]:
-    """Up to `most` indices, evenly spaced."""
-    return np.linspace(0, length - 1, min(length, most)).round().astype(int).tolist()
+def evenly_spaced(length: int, limit: int) -> list[int]:
+    """Up to `limit` indices, evenly spaced."""
+    return np.linspace(0, length - 1, min(length, limit)).round().astype(int).tolist()
 
 
 def _of_scene(scene: Scene) -> int:

@@ -25,7 +25,7 @@ Outline = Callable[[Array, Array], Array]
 Paint = Callable[[Array, Array], Array]
 """Maps the same offsets to RGB."""
 
-_OUTDOOR_SHARE = 0.4
+_OUTDOOR_PROBABILITY = 0.4
 
 
 class GeneratedScenes(Sequence[Scene]):
@@ -34,7 +34,7 @@ class GeneratedScenes(Sequence[Scene]):
     Args:
         count: How many.
         size: Height and width.
-        seed: Another seed gives other scenes.
+        seed: Each seed gives different scenes.
     """
 
     def __init__(self, count: int = 400, size: tuple[int, int] = (288, 544), seed: int = 0) -> None:
@@ -49,7 +49,7 @@ class GeneratedScenes(Sequence[Scene]):
         if isinstance(chosen, range):
             return [self[i] for i in chosen]
         rng = np.random.default_rng([self.seed, chosen])
-        surfaces = (_outdoors if rng.random() < _OUTDOOR_SHARE else _room)(rng, *self.size)
+        surfaces = (_outdoors if rng.random() < _OUTDOOR_PROBABILITY else _room)(rng, *self.size)
         left, disparity, owner = _render(surfaces, *self.size, view=0)
         right, _, right_owner = _render(surfaces, *self.size, view=1)
         match = np.rint(np.arange(self.size[1]) - disparity).astype(np.int64)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
-from stereo_accel.data.finders import FINDERS, Tree
+from stereo_accel.data.finders import FINDERS, FileTree
 from stereo_accel.data.generated import GeneratedScenes
 from stereo_accel.data.scene import Scene
 from stereo_accel.data.stored import StoredScenes
@@ -54,7 +54,7 @@ def open_dataset(
     if not root.is_dir():
         raise FileNotFoundError(f"{root} is not a folder")
     find, expected = FINDERS[layout]
-    tree = Tree(root)
+    tree = FileTree(root)
     found = list(find(tree))
     if not found:
         fitting = [

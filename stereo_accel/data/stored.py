@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stereo_accel import io
 from stereo_accel.data.scene import Scene
-from stereo_accel.io.files import abridged
+from stereo_accel.io.files import join_first
 
 Maps = dict[str, tuple[Path, Callable[[Path], Tensor]]]
 """A file and its reader for each of `Scene`'s maps."""
@@ -18,7 +18,7 @@ Maps = dict[str, tuple[Path, Callable[[Path], Tensor]]]
 
 @dataclass(frozen=True)
 class SceneFiles:
-    """Where one scene is stored."""
+    """The paths of one scene's files."""
 
     name: str
     left: Path
@@ -79,7 +79,7 @@ def with_truth(scenes: Sequence[Scene]) -> Sequence[Scene]:
         return scenes
     if not lacking:
         return scenes
-    names = abridged(lacking, 3)
+    names = join_first(lacking, 3)
     if not kept:
         raise ValueError(f"there is no ground-truth disparity for any scene: {names}")
     warnings.warn(f"leaving out scenes with no ground-truth disparity: {names}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Notices disparity that was read with the wrong scale or sign, which no file format records."""
+"""Detects disparity that was read with the wrong scale or sign, which no file format records."""
 
 import math
 
@@ -78,11 +78,11 @@ def check_result_scale(result: Tensor, truth: Tensor, *, saved: bool) -> None:
     if not explains or scaled_error > error / 5 or 0.75 < factor < 1.33:
         return
     cause = "sign (one of them is negated)" if factor < 0 else "scale"
-    cure = f"multiply it by {factor:.3g} in the model's forward"
+    fix = f"multiply it by {factor:.3g} in the model's forward"
     if saved:
-        cure = f"give --results-scale {_scale_for(float(factor))}"
+        fix = f"give --results-scale {_scale_for(float(factor))}"
     raise ValueError(
-        f"the result and the truth differ in {cause}. If the result is wrong, {cure}. If the "
+        f"the result and the truth differ in {cause}. If the result is wrong, {fix}. If the "
         f"truth is, give --truth-scale {_scale_for(1 / float(factor))}"
     )
 

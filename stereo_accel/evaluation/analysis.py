@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stereo_accel import metrics
 from stereo_accel.data import Scene
-from stereo_accel.evaluation.tally import Report, Tally
+from stereo_accel.evaluation.scores import Report, ScoreTable
 from stereo_accel.kernels.runtime.checks import check_positive
 
 BINS = 32
@@ -28,9 +28,9 @@ def analyse(scenes: Iterable[Scene], *, patch: int = 64) -> Report:
         ['intra-view', 'cross-view', 'cross-view, same place']
     """
     check_positive(patch=patch)
-    tally = Tally()
+    table = ScoreTable()
     for scene in scenes:
-        with tally.scoring(scene):
+        with table.scoring(scene):
             height, width = scene.left.shape[1:]
             count = (height // patch) * (width // patch)
             if count < 2:
@@ -47,13 +47,13 @@ def analyse(scenes: Iterable[Scene], *, patch: int = 64) -> Report:
                 first, second = tiles.flatten(0, 1), partners.flatten(0, 1)
                 # A constant patch has no correlation, so it is left out of that mean.
                 if not (correlation := metrics.correlation(first, second).nanmean()).isnan():
-                    tally.add(row, {"CC": correlation})
-                tally.add(row, {"MI": metrics.mutual_information(first, second, BINS).mean()})
+                    table.add(row, {"CC": correlation})
+                table.add(row, {"MI": metrics.mutual_information(first, second, BINS).mean()})
     protocol = (
         f"{patch}x{patch} RGB patches, paired at random unless at the same place; CC is Pearson's; "
         f"MI is in bits, from {BINS} bins; mean over scenes"
     )
-    return tally.report(task="analyse", protocol=protocol)
+    return table.report(task="analyse", protocol=protocol)
 
 
 def _tiles(view: Tensor, patch: int) -> Tensor:

@@ -10,8 +10,8 @@ from stereo_accel import metrics
 from stereo_accel.data import Scene
 from stereo_accel.data.units import check_result_scale, check_truth_scale
 from stereo_accel.evaluation.saved import SavedResults
+from stereo_accel.evaluation.scores import Report, ScoreTable
 from stereo_accel.evaluation.sgbm import fill_holes, semi_global_matching
-from stereo_accel.evaluation.tally import Report, Tally
 from stereo_accel.inference import Matcher
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 
@@ -50,10 +50,10 @@ def evaluate_disparity(
         ['model', 'model, non-occluded']
     """
     source = Matcher(matcher) if isinstance(matcher, nn.Module) else matcher
-    tally, levels = Tally(), disparities or getattr(source, "range", None) or DEFAULT_RANGE
+    table, levels = ScoreTable(), disparities or getattr(source, "range", None) or DEFAULT_RANGE
     builtin = isinstance(getattr(source, "model", None), CostVolumeNetwork)
     for scene in scenes:
-        with tally.scoring(scene):
+        with table.scoring(scene):
             if (truth := scene.disparity) is None:
                 raise ValueError("it has no true disparity to score against")
             check_truth_scale(scene)
@@ -77,9 +77,9 @@ def evaluate_disparity(
             for (region, known), (name, disparity) in product(regions.items(), maps.items()):
                 for scores, part in _scores(disparity, known, scene.foreground):
                     if pixels := int(part.isfinite().sum()):
-                        tally.add(name + region, scores, weight=pixels if pooled else 1)
+                        table.add(name + region, scores, weight=pixels if pooled else 1)
             if isinstance(source, SavedResults):
-                tally.add("model", {"density": 100 * found.isfinite().double().mean()})
+                table.add("model", {"density": 100 * found.isfinite().double().mean()})
     protocol = (
         f"left view; a range of {levels.start} to {levels.stop}; pixels with truth"
         f"{' in that range' if within_range else ''}; mean over {'pixels' if pooled else 'scenes'}"
@@ -91,7 +91,7 @@ def evaluate_disparity(
         protocol += "; costs read around their peak, with no alignment or filling"
     if sgbm:
         protocol += "; SGBM is OpenCV's, with holes filled"
-    return tally.report(task="disparity", protocol=protocol, model=source.describe())
+    return table.report(task="disparity", protocol=protocol, model=source.describe())
 
 
 def _masked(truth: Tensor, mask: Tensor) -> Tensor:

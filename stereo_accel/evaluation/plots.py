@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from stereo_accel.evaluation.tally import Report
+from stereo_accel.evaluation.scores import Report
 
 
 def rate_distortion(report: Report) -> Figure:

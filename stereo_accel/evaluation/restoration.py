@@ -12,7 +12,7 @@ from stereo_accel import metrics
 from stereo_accel.data import Scene, degrade
 from stereo_accel.evaluation.disparity import DEFAULT_RANGE
 from stereo_accel.evaluation.saved import SavedResults
-from stereo_accel.evaluation.tally import Report, Tally
+from stereo_accel.evaluation.scores import Report, ScoreTable
 from stereo_accel.inference import Enhancer, Matcher, Upscaler
 from stereo_accel.inference.restoring import Restorer
 
@@ -39,14 +39,14 @@ class Perceptual:
     matcher: Matcher
 
     @torch.no_grad()
-    def add_scores(self, tally: Tally, outputs: dict[str, Tensor], truth: Tensor) -> None:
+    def add_scores(self, table: ScoreTable, outputs: dict[str, Tensor], truth: Tensor) -> None:
         """Add LPIPS and SCORE to each row of `outputs`, whose pairs are `[2, 3, H, W]`."""
         true_map = self._match(truth)
         for row, output in outputs.items():
             views = torch.stack([output, truth], 1).to(self.matcher.device)
             distances = torch.cat([self.lpips(*view.split(1)) for view in views])
             score = metrics.score(distances, self._match(output), true_map)
-            tally.add(row, {"LPIPS": distances.mean(), "SCORE": score})
+            table.add(row, {"LPIPS": distances.mean(), "SCORE": score})
 
     @property
     def levels(self) -> range:
@@ -89,18 +89,18 @@ def evaluate_upscale(
     source = Upscaler(upscaler) if isinstance(upscaler, nn.Module) else upscaler
     if source.scale is None:
         raise ValueError("saved results of super-resolution need their scale")
-    tally, scale = Tally(), source.scale
+    table, scale = ScoreTable(), source.scale
     for scene in scenes:
-        with tally.scoring(scene):
+        with table.scoring(scene):
             truth = degrade.crop_to_multiple(_rounded((scene.left, scene.right)), scale)
             small = degrade.downscale(truth, scale)
             bicubic = degrade.upscale_bicubic(small, scale)
             output, gain = _restore(source, scene, small, truth, protocol, second_view)
-            tally.add("bicubic", _fidelity(bicubic, truth, protocol) | dict.fromkeys(gain, 0))
-            tally.add("model", _fidelity(output, truth, protocol) | gain)
+            table.add("bicubic", _fidelity(bicubic, truth, protocol) | dict.fromkeys(gain, 0))
+            table.add("model", _fidelity(output, truth, protocol) | gain)
             if perceptual:
-                perceptual.add_scores(tally, {"bicubic": bicubic, "model": output}, truth)
-    return _report(tally, "upscale", source, f"x{scale} from MATLAB bicubic", protocol, perceptual)
+                perceptual.add_scores(table, {"bicubic": bicubic, "model": output}, truth)
+    return _report(table, "upscale", source, f"x{scale} from MATLAB bicubic", protocol, perceptual)
 
 
 def evaluate_enhance(
@@ -132,11 +132,11 @@ def evaluate_enhance(
         ['JPEG q30', 'model q30']
     """
     source = Enhancer(enhancer) if isinstance(enhancer, nn.Module) else enhancer
-    tally, qualities = Tally(), sorted(set(map(operator.index, qualities)))
+    table, qualities = ScoreTable(), sorted(set(map(operator.index, qualities)))
     if isinstance(source, SavedResults) and len(qualities) != 1:
         raise ValueError("saved results of enhancement need the one quality that they came from")
     for scene in scenes:
-        with tally.scoring(scene):
+        with table.scoring(scene):
             truth = _rounded((scene.left, scene.right))
             outputs: dict[str, Tensor] = {}
             for quality in qualities:
@@ -144,13 +144,13 @@ def evaluate_enhance(
                 rate, compressed = 8 * sum(sizes) / truth[:, 0].numel(), torch.stack(views)
                 output, gain = _restore(source, scene, compressed, truth, "both", second_view)
                 jpeg, model = (_fidelity(pair, truth, "both") for pair in (compressed, output))
-                tally.add(f"JPEG q{quality}", {"bpp": rate} | jpeg | dict.fromkeys(gain, 0))
-                tally.add(f"model q{quality}", {"bpp": rate} | model | gain)
+                table.add(f"JPEG q{quality}", {"bpp": rate} | jpeg | dict.fromkeys(gain, 0))
+                table.add(f"model q{quality}", {"bpp": rate} | model | gain)
                 outputs |= {f"JPEG q{quality}": compressed, f"model q{quality}": output}
             if perceptual:
-                perceptual.add_scores(tally, outputs, truth)
+                perceptual.add_scores(table, outputs, truth)
     encoder = degrade.jpeg_encoder()
-    report = _report(tally, "enhance", source, f"{chroma} JPEG from {encoder}", "both", perceptual)
+    report = _report(table, "enhance", source, f"{chroma} JPEG from {encoder}", "both", perceptual)
     return report | {"qualities": qualities, "encoder": encoder}
 
 
@@ -194,14 +194,14 @@ def _fidelity(output: Tensor, truth: Tensor, protocol: Protocol) -> dict[str, An
 
 
 def _report(
-    tally: Tally,
+    table: ScoreTable,
     task: str,
     source: Restorer | SavedResults,
     inputs: str,
     protocol: Protocol,
     perceptual: Perceptual | None,
 ) -> Report:
-    report = tally.report(task=task, protocol="", model=source.describe())
+    report = table.report(task=task, protocol="", model=source.describe())
     description = f"{inputs}; PSNR and SSIM (7x7 uniform window) on {PROTOCOLS[protocol]}"
     if any(_GAIN in scores for scores in report["results"].values()):
         description += f"; {_GAIN} is the dB that the left view gains from the real right view"

@@ -132,12 +132,12 @@ def disparity(
         left, right: As for `sa.upscale`.
         weights: Anything that `sa.load` takes, or a module that turns two `[B, 3, H, W]` views in
             [0, 1] into the left one's `[B, H, W]` disparity. By default, bundled.
-        min_disparity: The smallest disparity to search. By default it falls to cover the pair.
-        max_disparity: The search stops below this. By default it rises to cover the pair.
-        view: Whose map to find, "left" or "right".
+        min_disparity: The smallest disparity to search. By default it is lowered to cover the pair.
+        max_disparity: The search stops below this. By default it is raised to cover the pair.
+        view: The view that the map is for, "left" or "right".
         align: Whether to line up the views' rows, and refuse views that do not match.
-        return_mask: Whether to return where the map can be trusted too.
-        return_confidence: Whether to return each pixel's confidence too, from 0 to 1.
+        return_mask: Whether to also return a mask of the pixels that can be trusted.
+        return_confidence: Whether to also return each pixel's confidence, from 0 to 1.
         device, precision, bits: As for `sa.upscale`.
 
     Returns:
@@ -178,7 +178,7 @@ def depth(
     ply: PathLike | None = None,
     **options: Any,
 ) -> Any:
-    """Find how far ahead of the left camera each pixel is: `focal * baseline / (d + offset)`.
+    """Estimate each left pixel's depth: `focal * baseline / (d + offset)`.
 
     Args:
         left, right: As for `sa.upscale`.

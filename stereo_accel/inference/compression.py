@@ -1,6 +1,6 @@
-"""JPEG's transform and codec, and how to tell from a picture's pixels that it went through them.
+"""JPEG's DCT and codec, and the detection of earlier JPEG compression from an image's pixels.
 
-Pictures here are `[..., 3, H, W]` RGB floats from 0 to 255.
+Images here are `[..., 3, H, W]` RGB floats from 0 to 255.
 """
 
 import io
@@ -20,7 +20,7 @@ from stereo_accel.io.pictures import Compression
 
 
 def as_floats(values: ArrayLike) -> Tensor:
-    """float32 on the CPU, whatever a program has made PyTorch's defaults."""
+    """float32 on the CPU, whatever PyTorch's default dtype and device are."""
     return torch.from_numpy(np.array(values, np.float32))
 
 
@@ -39,9 +39,9 @@ _NOISE, _OUTLIERS, _ZERO = 0.4, 0.1, 1.75
 # Steps of 1 and 2 are lost in that noise.
 _STEPS = as_floats(range(3, 256))
 _BINS_PER_LEVEL, _BINS = 4, 4096
-# How much likelier, as a logarithm, a step must make a frequency's coefficients than chance does.
+# The log-likelihood ratio, against no quantisation, at which a frequency's step is accepted.
 _EVIDENCE = 12
-# These frequencies only add and subtract pixels, so any picture of few shades has steps in them.
+# These frequencies only add and subtract pixels, so they look quantised in any drawing.
 _SUMS = [0, 4, 32, 36]
 
 
@@ -117,7 +117,7 @@ def _likely_grids(luma: Tensor) -> Iterator[tuple[int, int]]:
 
 def _find_tables(blocks: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
     """The luma table that `[N, 64]` coefficients show, and the usual chroma table to go with it."""
-    # A drawing repeats itself, and a repeat is no new evidence.
+    # Count identical blocks once: a drawing has many, and they are not independent evidence.
     shapes = blocks[:, 1:].abs().round().numpy() @ np.sqrt(np.arange(2, 65))
     sizes = blocks[np.unique(shapes, return_index=True)[1]].abs().T
     bins = (sizes * _BINS_PER_LEVEL).round().long().clamp(max=_BINS - 1)
@@ -128,7 +128,7 @@ def _find_tables(blocks: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     usual = _usual_tables()
     nearest = usual[(usual[:, 0, known] / steps[known]).log().abs().sum(1).argmin()]
-    # Where no step shows, it is either so coarse that little survived or too fine to be seen.
+    # An undetected step is either so coarse that most coefficients are 0, or too fine to detect.
     busy = (sizes > _ZERO).float().mean(1) > 0.25
     steps = torch.where(known, steps, torch.where(busy, nearest[0].clamp(max=2), nearest[0]))
     misses = (sizes - (sizes / steps[:, None]).round() * steps[:, None]).abs()
@@ -140,7 +140,7 @@ def _find_tables(blocks: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
 
 @cache
 def _log_odds() -> Tensor:
-    """For each size of a coefficient, how much likelier each step makes it than chance does."""
+    """The log-likelihood ratio of each step (columns) for each coefficient magnitude (rows)."""
     sizes = as_floats(range(_BINS))[:, None] / _BINS_PER_LEVEL
     multiples = (sizes / _STEPS).round()
     density = (-0.5 * ((sizes - multiples * _STEPS) / _NOISE) ** 2).exp()

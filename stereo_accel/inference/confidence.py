@@ -1,10 +1,10 @@
-"""Rates each pixel of a disparity map by checking it against the views, whatever made the map."""
+"""Rates each pixel of a disparity map by checking it against the views, whichever model made it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stereo_accel.inference.texture import brightened, greys, mean_around
+from stereo_accel.inference.texture import box_filter, grey_pair, peak_normalised
 
 TRUSTED = 0.5
 
@@ -15,11 +15,11 @@ _NOISE = 0.5 / 255
 # picks the best match in pure noise sometimes reaches the first, but seldom both.
 _WINDOW, _AGREEMENT = 11, 0.2
 _WIDER, _WIDER_AGREEMENT = 21, 0.15
-# More is needed of a pixel that lies this many pixels of disparity behind a neighbour.
+# A pixel whose disparity is this much below a neighbour's needs a higher correlation.
 _JUMP, _AGREEMENT_BEHIND = 4, 0.55
 # Texture repeats if a window correlates with another on its rows this well, and with at least this
-# share of the correlation that it has with its match. A window is a row of cells.
-_REPEAT, _REPEAT_SHARE = 0.7, 0.9
+# fraction of the correlation that it has with its match. A window is a row of cells.
+_REPEAT, _REPEAT_RATIO = 0.7, 0.9
 _CELL_ROWS, _CELL_COLUMNS, _CELLS = 16, 8, 6
 
 
@@ -30,12 +30,12 @@ class Confidence(nn.Module):
         """`[B, H, W]` in [0, 1], for `found`'s disparities and the network's probabilities."""
         (disparity, probability), size = found, found.shape[2:]
         pixels = min(_PIXELS, _WIDEST**2 * size[0] / size[1])
-        first, second = brightened(greys(left, right, pixels)).chunk(2)
+        first, second = peak_normalised(grey_pair(left, right, pixels)).chunk(2)
         scale = first.shape[3] / size[1]
         shifts = F.interpolate(disparity[:, None], first.shape[2:], mode="nearest-exact") * scale
         # Only texture that varies along the rows can determine a disparity.
-        texture = mean_around(torch.cat([first, _warped(second, shifts)]), 3, 1)
-        texture -= mean_around(texture, 1, 7)
+        texture = box_filter(torch.cat([first, _warped(second, shifts)]), 3, 1)
+        texture -= box_filter(texture, 1, 7)
         agreement, repeats = (
             F.interpolate(each, size, mode="bilinear")[:, 0]
             for each in (_agreement(texture, shifts), _repeats(texture, range_length * scale))
@@ -52,11 +52,11 @@ def _warped(right: Tensor, shifts: Tensor) -> Tensor:
 
 
 def _agreement(texture: Tensor, shifts: Tensor) -> Tensor:
-    """How well the left texture matches the warped right one, scaled so that a half is enough."""
+    """How well the left texture matches the warped right one, scaled so that 0.5 is trusted."""
     # Each pixel has the same weight, or a strong edge would decide for the blank area beside it.
-    texture = texture * (mean_around(texture.square(), 3, 3) + _NOISE**2).rsqrt_()
-    near = mean_around(torch.mul(*texture.chunk(2)), _WINDOW, _WINDOW)
-    wider = mean_around(near, _WIDER, _WIDER)
+    texture = texture * (box_filter(texture.square(), 3, 3) + _NOISE**2).rsqrt_()
+    near = box_filter(torch.mul(*texture.chunk(2)), _WINDOW, _WINDOW)
+    wider = box_filter(near, _WIDER, _WIDER)
     # Just behind an edge, part of the window's agreement comes from the nearer surface.
     nearest = F.max_pool2d(shifts, (_WINDOW, 1), 1, (_WINDOW // 2, 0))
     nearest = F.max_pool2d(nearest, (1, _WINDOW), 1, (0, _WINDOW // 2))
@@ -66,7 +66,7 @@ def _agreement(texture: Tensor, shifts: Tensor) -> Tensor:
 
 
 def _repeats(texture: Tensor, reach: float) -> Tensor:
-    """1 for each cell in a window whose texture comes again less than `reach` along the rows.
+    """1 for each cell in a window whose texture repeats within `reach` pixels along the rows.
 
     There, a disparity that is a whole period off matches as well as the true one.
     """
@@ -90,7 +90,7 @@ def _repeats(texture: Tensor, reach: float) -> Tensor:
     x = torch.arange(places, device=texture.device)
     gaps = (x[::_CELL_COLUMNS, None] - x).abs()
     rival = correlations.masked_fill_((gaps < _CELL_COLUMNS) | (gaps >= reach), 0).amax(3)
-    repeats = (rival > (_REPEAT_SHARE * own).clamp(min=_REPEAT)).float()
+    repeats = (rival > (_REPEAT_RATIO * own).clamp(min=_REPEAT)).float()
     return F.max_pool1d(F.pad(repeats, (_CELLS - 1, _CELLS - 1)), _CELLS, 1)[:, None]
 
 

@@ -1,4 +1,4 @@
-"""Finds a few hundred of the left view's corners anywhere in the right view.
+"""Matches a few hundred corners of the left view, searching the whole right view for each.
 
 Shapes depend only on the views' size and nothing synchronises, so it can run as a CUDA graph.
 """
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.inference.texture import FLAT, detail, greys, mean_around, shrunk, unit_patches
+from stereo_accel.inference import texture
 
 # One corner in each cell of a small copy is matched, and then refined up an image pyramid.
 _SMALL, _LARGE, _GROWTH = 36_000, 2_000_000, 9
@@ -52,15 +52,15 @@ class CornerMatches(NamedTuple):
 
 def match_corners(left: Tensor, right: Tensor) -> Tensor:
     """The fields of `CornerMatches`, `[8, N]`, for two `[1, 3, H, W]` views."""
-    copies = [greys(left, right, _LARGE)]
+    copies = [texture.grey_pair(left, right, _LARGE)]
     ratio = copies[0][0].numel() / _SMALL
     steps = math.ceil(math.log(ratio, _GROWTH)) if ratio > 1 else 0
     for step in reversed(range(steps)):
-        copies.append(shrunk(copies[-1], _SMALL * ratio ** (step / steps)))
+        copies.append(texture.downscaled(copies[-1], _SMALL * ratio ** (step / steps)))
     small = copies[-1]
 
     contrast, corners = _corners(small[:1])
-    matches, *scores = _search(detail(small), corners)
+    matches, *scores = _search(texture.high_pass(small), corners)
     # From here on, coordinates run from -1 to 1 across a copy of any size.
     here, there = (
         torch.stack([(2 * x + _PATCH) / small.shape[3], (2 * y + _PATCH) / small.shape[2]], 1)
@@ -77,17 +77,17 @@ def match_corners(left: Tensor, right: Tensor) -> Tensor:
     return torch.cat([places, torch.stack([contrast, *scores])])
 
 
-def half_a_coarse_row(height: int, width: int) -> int:
+def half_coarse_row(height: int, width: int) -> int:
     """Half a row of the small copy, in whole rows of views of this size."""
     return round(math.sqrt(height * width / _SMALL) / 2 - 0.1)
 
 
 def _corners(grey: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Each cell's best corner (Shi-Tomasi): its contrast, and its patch's top and left."""
-    smooth = mean_around(grey, 3, 3)
+    smooth = texture.box_filter(grey, 3, 3)
     across, down = (slope[0] for slope in torch.gradient(smooth, dim=(3, 2)))
     moments = torch.stack([across * across, down * down, across * down])
-    xx, yy, xy = mean_around(moments, 5, 5)
+    xx, yy, xy = texture.box_filter(moments, 5, 5)
     weaker = ((xx + yy) - torch.hypot(xx - yy, 2 * xy)).clamp(min=0) / 2
     edge = _PATCH // 2
     weaker = weaker[:, edge:-edge, edge:-edge]
@@ -100,7 +100,7 @@ def _search(
     pair: Tensor, corners: tuple[Tensor, Tensor]
 ) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, Tensor]:
     """The best patch of the right view for each corner, and `CornerMatches`' three correlations."""
-    own, offered = unit_patches(pair, _PATCH)
+    own, offered = texture.unit_patches(pair, _PATCH)
     scores = F.linear(own[corners], offered.flatten(0, 1)).unflatten(1, offered.shape[:2])
     by_row = scores.amax(2)
     score, row = by_row.max(1)
@@ -120,7 +120,7 @@ def _refined(pair: Tensor, here: Tensor, there: Tensor) -> Tensor:
     def patches(view: Tensor, centres: Tensor) -> Tensor:
         grid = (centres[:, None] + window)[None]
         values = F.grid_sample(view[None], grid, padding_mode="border", align_corners=False)[0, 0]
-        values = F.normalize(values - values.mean(1, keepdim=True), eps=side * FLAT)
+        values = F.normalize(values - values.mean(1, keepdim=True), eps=side * texture.FLAT)
         return values.view(-1, side, side)
 
     wanted = patches(pair[0], here)

@@ -1,4 +1,4 @@
-"""Says why PyTorch cannot use a GPU that is present, and how to mend that."""
+"""Says why PyTorch cannot use a GPU that is present, and how to fix that."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _UPGRADE = "pip install --upgrade --force-reinstall torch torchvision"
 
 
 def gpu_problem(index: int = 0) -> str | None:
-    """Why PyTorch cannot use an NVIDIA GPU that this machine has, and the cure. Otherwise None."""
+    """Why PyTorch cannot use an NVIDIA GPU that this machine has, and the fix. Otherwise None."""
     if torch.version.hip or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     problem = _missing_code(index) if torch.cuda.is_available() else _why_cuda_fails()
@@ -28,8 +28,8 @@ def _missing_code(index: int) -> tuple[str, str] | None:
     # Machine code runs within one major version, and PTX on every later GPU.
     if not built or any(kind == "compute" or n // 10 == major for kind, n in older):
         return None
-    cure = _UPGRADE if older else f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
-    return f"this PyTorch has no code for compute capability {major}.{minor}", f"run: {cure}"
+    fix = _UPGRADE if older else f"{_INSTALL} --index-url https://download.pytorch.org/whl/cu126"
+    return f"this PyTorch has no code for compute capability {major}.{minor}", f"run: {fix}"
 
 
 def _why_cuda_fails() -> tuple[str, str] | None:
@@ -47,5 +47,5 @@ def _why_cuda_fails() -> tuple[str, str] | None:
         return None
     if torch.version.cuda is None:
         return "this PyTorch was built without CUDA", f"run: {_INSTALL}"
-    cure = "check CUDA_VISIBLE_DEVICES and that nvidia-smi works, or reinstall NVIDIA's driver"
-    return f"CUDA does not start ({error})", cure
+    fix = "check CUDA_VISIBLE_DEVICES and that nvidia-smi works, or reinstall NVIDIA's driver"
+    return f"CUDA does not start ({error})", fix

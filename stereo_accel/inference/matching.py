@@ -29,9 +29,9 @@ from stereo_accel.serialisation import BUNDLED
 
 # Limits on the disparities, so that the smallest tile fits in memory, and on pixels times those.
 MAX_LEVELS, MAX_CANDIDATES = 2048, 25_000_000_000
-# A pair is moved to the GPU whole only if this much memory is free for each pixel.
+# The whole pair is moved to the GPU only if this many bytes per pixel are free.
 _BYTES_TO_MOVE = 400
-# A guess at the needs of a user's network. The tiles shrink if it is too low.
+# A guess at the memory that a user's network needs. The tiles shrink if it is too low.
 _OWN_MODEL = tiling.Footprint(bytes_per_pixel=2000, overlap=96)
 
 
@@ -121,10 +121,10 @@ class Matcher(Runner):
             left, right, border = self._preprocess(left, right, names)
             left, right, spans, shared = self._check_pairs(left, right, border, names)
             wanted = self._cover([span for span in spans if span], pair.names)
-            held = pair.host_bytes + 2 * left.nbytes * (left.is_cpu and left is not pair.left)
-            found = self._run(left, right, wanted, spans, pair.names[0], held)
+            host_bytes = pair.host_bytes + 2 * left.nbytes * (left.is_cpu and left is not pair.left)
+            found = self._run(left, right, wanted, spans, pair.names[0], host_bytes)
             if self.range is None:
-                _check_reach(found[0], spans, pair.names[0])
+                _check_max_disparity(found[0], spans, pair.names[0])
             if border is not None:
                 found[1].masked_fill_(border.to(found.device), 0)
             for index, pixels in shared.items():
@@ -183,7 +183,7 @@ class Matcher(Runner):
             left, right = map(preprocessing.luminance_of_mosaic, (left, right))
         (left, border), (right, _) = map(preprocessing.without_borders, (left, right))
         if self.source in BUNDLED:  # other weights may have been trained on dim views
-            left, right = preprocessing.stretched(left, right)
+            left, right = preprocessing.stretch_contrast(left, right)
         needed = _BYTES_TO_MOVE * left[:, 0].numel()
         if self.device.type != "cpu" and needed < tiling.memory_budget(self.device):
             left, right = self.on_device(left), self.on_device(right)
@@ -192,7 +192,7 @@ class Matcher(Runner):
     def _check_pairs(
         self, left: Tensor, right: Tensor, border: Tensor | None, names: tuple[str, str]
     ) -> tuple[Tensor, Tensor, list[DisparitySpan | None], dict[int, Tensor]]:
-        """The aligned views, each pair's disparities, and the pixels that moved pairs share."""
+        """The aligned views, each pair's disparity span, and realigned pairs' overlap masks."""
         search = self.graphed(self._search)
         borders = [None] * len(left) if border is None else border
         pairs = zip(left.split(1), right.split(1), borders, strict=True)
@@ -200,17 +200,19 @@ class Matcher(Runner):
         if moved := [each.offsets for each in checked if each.offsets]:
             left = torch.cat([each.left for each in checked])
             right = torch.cat([each.right for each in checked])
-            most, residual = max(each.most for each in moved), max(each.residual for each in moved)
+            largest = max(each.largest for each in moved)
+            residual = max(each.residual for each in moved)
             _warn(
-                f"moved the rows of {names[1]} by up to {most:.1f} px to line up with {names[0]}, "
-                f"which leaves them {residual:.1f} px apart. Metric depth needs rectified views",
+                f"moved the rows of {names[1]} by up to {largest:.1f} px to line up with "
+                f"{names[0]}, which leaves them {residual:.1f} px apart. Metric depth needs "
+                "rectified views",
                 AlignmentWarning,
             )
         shared = {at: each.shared for at, each in enumerate(checked) if each.shared is not None}
         return left, right, [each.span for each in checked], shared
 
     def _cover(self, spans: list[DisparitySpan], names: tuple[str, str]) -> range | None:
-        """The range that covers every pair, except that an end which the user gave is kept."""
+        """The range that covers every pair. A limit that the user gave is never changed."""
         if any(span.looks_swapped for span in spans):
             _warn(
                 f"{names[0]} and {names[1]} look swapped, since near things seem far: "
@@ -237,14 +239,14 @@ class Matcher(Runner):
         wanted: range | None,
         spans: list[DisparitySpan | None],
         name: str,
-        held: int,
+        host_bytes: int,
     ) -> Tensor:
         """`[2, B, H, W]` on the views' device: the disparity, and the model's probability of it."""
         model, footprint, searched = self.model, _OWN_MODEL, None
         what = f"{name}, which is {size_of(left)}"
         if _is_ours(model):
             wanted = wanted or range(model.min_disparity, model.max_disparity)
-            _check_work(left, wanted, name)
+            _check_cost_volume_size(left, wanted, name)
             searched = _searched(model, wanted, spans)
             halved = self.device.type != "cpu" and self.precision != "fp32"
             footprint = readout.footprint(model, searched, halved)
@@ -265,7 +267,7 @@ class Matcher(Runner):
                 views = [self.on_device(v[tile.items, :, tile.rows.read]) for v in (left, right)]
                 if reads_costs:
                     columns, features = range(left.shape[3])[tile.columns.read], None
-                    # A pyramid's windows lie over the whole view, so a tile has other features.
+                    # A pooling pyramid depends on the whole view, so it cannot run on a tile.
                     if tile.read(left).shape[2:] != left.shape[2:] and _has_pyramid(model):
                         rows = readout.feature_rows(model, tile.rows.read, left.shape[2])
                         features = whole_features(tile.items.start)[:, :, rows]
@@ -276,7 +278,7 @@ class Matcher(Runner):
             return found
 
         with self.evaluating():
-            return self.checked(self.within_memory(in_tiles, what, held))
+            return self.check_finite(self.retry_on_oom(in_tiles, what, host_bytes))
 
     def _forward(
         self, left: Tensor, right: Tensor, wanted: range | None, searched: range | None
@@ -314,7 +316,7 @@ def _searched(
     return range(whole.start * network.stride, whole.stop * network.stride)
 
 
-def _check_work(left: Tensor, wanted: range, name: str) -> None:
+def _check_cost_volume_size(left: Tensor, wanted: range, name: str) -> None:
     if len(wanted) > MAX_LEVELS or left[0, 0].numel() * len(wanted) > MAX_CANDIDATES:
         raise ValueError(
             f"{name} is {size_of(left)} with {len(wanted):,} disparities, and there may be at most "
@@ -323,8 +325,8 @@ def _check_work(left: Tensor, wanted: range, name: str) -> None:
         )
 
 
-def _check_reach(disparity: Tensor, spans: list[DisparitySpan | None], name: str) -> None:
-    """A user's model has a range of its own, which shows only in its result."""
+def _check_max_disparity(disparity: Tensor, spans: list[DisparitySpan | None], name: str) -> None:
+    """Warn if a user's model, whose range is unknown, found no disparity as large as needed."""
     reached = disparity.max().item()
     nearest = max(filter(None, spans), key=lambda span: span.high, default=None)
     if nearest and reached < nearest.high - 0.2 * abs(nearest.high) - 2 * nearest.shrink:

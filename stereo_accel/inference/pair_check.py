@@ -1,4 +1,4 @@
-"""Checks a pair before a network runs: whether it is one, its row offsets and its disparities."""
+"""Before a network runs: checks that two views are a pair, and measures offsets and range."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel.inference.alignment import MIN_SCORE, RowOffsets, measure_offsets
-from stereo_accel.inference.corners import CornerMatches, half_a_coarse_row, match_corners
+from stereo_accel.inference.corners import CornerMatches, half_coarse_row, match_corners
 from stereo_accel.inference.search_range import DisparitySpan, match_rows, span_of
-from stereo_accel.inference.texture import shrunk
+from stereo_accel.inference.texture import downscaled
 from stereo_accel.kernels.runtime.precision import without_autocast
 
 # Views with this many strong corners are unrelated if under this fraction of them line up.
@@ -21,7 +21,7 @@ _ROUGH_FIT = 0.25
 
 
 class CheckedPair(NamedTuple):
-    """The views to match and their disparities. If rows were moved: how far, and what both see."""
+    """The views and their disparity span. If rows were moved, also the offsets and the overlap."""
 
     left: Tensor
     right: Tensor
@@ -71,16 +71,16 @@ def halves_match(left: Tensor, right: Tensor) -> bool:
     if min(left.shape[2:]) < 16:
         return False
     with torch.no_grad(), without_autocast(left):
-        left, right = shrunk(left, 1_000_000), shrunk(right, 1_000_000)
+        left, right = downscaled(left, 1_000_000), downscaled(right, 1_000_000)
         corners = _corner_matches(left, right).strong()
         offsets = measure_offsets(corners, *left.shape[2:])
         if offsets and offsets.matches > max(20, 0.4 * len(corners.x)):
             return True
-        if offsets and offsets.significant and offsets.most < 0.1 * left.shape[2]:
+        if offsets and offsets.significant and offsets.largest < 0.1 * left.shape[2]:
             left, right, _ = offsets.align(left, right)
         # A blurred pair matches only in a small copy, where chance matches are more common too.
         for pixels in 64_000, 16_000, 4_000:
-            left, right = shrunk(left, pixels), shrunk(right, pixels)
+            left, right = downscaled(left, pixels), downscaled(right, pixels)
             if match_rows(left, right).isfinite().float().mean() > 0.08 + 500 / left[0, 0].numel():
                 return True
     return False
@@ -90,7 +90,7 @@ def _row_offsets(left: Tensor, right: Tensor, corners: CornerMatches) -> RowOffs
     size = left.shape[2:]
     offsets = measure_offsets(corners, *size)
     # Fine texture is lost if its offset falls between two rows of the downscaled copy.
-    if _fraction_aligned(corners, offsets) < 0.25 and (rows := half_a_coarse_row(*size)):
+    if _fraction_aligned(corners, offsets) < 0.25 and (rows := half_coarse_row(*size)):
         again = _corner_matches(left, right.roll(-rows, 2))
         second = measure_offsets(again._replace(right_y=again.right_y + rows), *size)
         if second and second.matches > (offsets.matches if offsets else 0):

@@ -11,7 +11,7 @@ Precision = Literal["auto", "fp32", "fp16", "bf16"]
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-# PyTorch's switches belong to the process, so the last block to end is the one that restores them.
+# PyTorch's TF32 flags are global, so the last block to exit, in any thread, restores them.
 _lock, _restore, _open_blocks = threading.Lock(), ExitStack(), 0
 
 
@@ -50,8 +50,8 @@ def _turn_off_tf32() -> None:
     switches = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
     for switch in (*switches, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
         _restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-    # The older switches must agree with the newer, or reading them raises. If it raises already,
-    # the program uses only the newer ones.
+    # The legacy flags must agree with `fp32_precision`, or reading them raises. If that raises
+    # already, the program does not use them.
     with suppress(RuntimeError):
         _restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
         cudnn.allow_tf32 = False

@@ -7,19 +7,19 @@ from torch import Tensor
 
 from stereo_accel.inference.texture import is_grey
 
-# The share of fine detail that alternates steadily from column to column. In photographs it is
+# The fraction of fine detail that alternates steadily from column to column. In photographs it is
 # a few percent.
-_MOSAIC_SHARE = 0.15
+_MOSAIC_FRACTION = 0.15
 # How far a border's colour may be from its fill: at the image's edge, and further in, where noise
-# and JPEG's ringing disturb it. Both are shares of the picture's mean distance from that colour.
+# and JPEG's ringing disturb it. Both are fractions of the image's mean distance from that colour.
 _AT_EDGE, _FURTHER_IN = 1 / 48, 1 / 8
 _VIDEO_BLACK = 16 / 255
 # A view with less content is an object on a plain background, whose outline helps matching.
-_LEAST_PICTURE = 0.4
-_SAMPLED_ROWS, _SAMPLED_COLUMNS, _OUTLIERS, _LEAST_GAIN = 32, 256, 0.002, 2
+_MIN_CONTENT = 0.4
+_SAMPLED_ROWS, _SAMPLED_COLUMNS, _OUTLIERS, _MIN_GAIN = 32, 256, 0.002, 2
 # Stretching must not turn noise or banding into texture. These limit the differences between
 # neighbouring pixels afterwards: their lowest quartile, and the smallest that is not zero.
-_QUIET_STEP, _LEAST_STEP = 2 / 255, 4 / 255
+_MAX_QUARTILE_STEP, _MAX_SMALLEST_STEP = 2 / 255, 4 / 255
 
 
 def is_mosaic(views: Tensor) -> bool:
@@ -33,7 +33,7 @@ def is_mosaic(views: Tensor) -> bool:
     # Even and odd rows hold different colours, so they are averaged apart.
     rows = torch.stack([detail[:, :-1:2], detail[:, 1::2]])
     steady, whole = F.avg_pool2d(rows, (8, 32)).square(), F.avg_pool2d(rows.square(), (8, 32))
-    return bool((steady / (whole + (1 / 255) ** 2 * middle.amax() ** 2)).mean() > _MOSAIC_SHARE)
+    return bool((steady / (whole + (1 / 255) ** 2 * middle.amax() ** 2)).mean() > _MOSAIC_FRACTION)
 
 
 def luminance_of_mosaic(views: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def without_borders(views: Tensor) -> tuple[Tensor, Tensor | None]:
     borders = ndimage.maximum_filter(borders, (1, 3, 3))  # resampling darkens one more pixel
     views = views.clone()
     for view, border, blank in zip(views, borders, blanks, strict=True):
-        if border.any() and 1 - (border | blank).mean() > _LEAST_PICTURE:
+        if border.any() and 1 - (border | blank).mean() > _MIN_CONTENT:
             nearest = ndimage.distance_transform_edt(border, None, False, return_indices=True)
             rows, columns = torch.from_numpy(nearest[:, border])
             view[:, torch.from_numpy(border)] = view[:, rows, columns]
@@ -89,7 +89,7 @@ def _fill_colour(view: Tensor) -> Tensor:
 
 
 def _along_top(blank: np.ndarray) -> np.ndarray:
-    """The `[B, H, W]` blank pixels that hang from the top edge, from a corner or from most of it.
+    """The blank pixels joined to the top edge, if they reach a corner or cover most of the edge.
 
     A dark object in the scene, such as a sign, touches only a part of the edge.
     """
@@ -98,8 +98,8 @@ def _along_top(blank: np.ndarray) -> np.ndarray:
     return unbroken(blank, 1) & (from_corners | (edge.mean(2, keepdims=True) > 0.5))
 
 
-def stretched(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Two `[B, 3, H, W]` batches, with each pair that uses under half of [0, 1] spread over it.
+def stretch_contrast(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Two `[B, 3, H, W]` batches, with each pair that uses under half of [0, 1] rescaled to it.
 
     The bundled weights learnt from well-exposed photographs. Haze, a sensor's black level or one
     hot pixel leaves the data in a small part of its range.
@@ -116,11 +116,11 @@ def stretched(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 def _gain_and_shift(neighbours: np.ndarray) -> tuple[float, float]:
     """`neighbours` is `[..., 2]`: samples, each with the next one along its row."""
     low, high = np.quantile(neighbours[..., 0], [_OUTLIERS, 1 - _OUTLIERS]).tolist()
-    if not 0 < _LEAST_GAIN * (high - low) <= 1:
+    if not 0 < _MIN_GAIN * (high - low) <= 1:
         return 1, 0
     steps = np.abs(np.diff(neighbours[((neighbours >= low) & (neighbours <= high)).all(-1)]))
     if not steps.any():
         return 1, 0
     quiet, least = np.quantile(steps, 0.25), steps[steps > 0].min()
-    gain = 1 / max(high - low, quiet / _QUIET_STEP, least / _LEAST_STEP)
-    return (float(gain), float(1 - gain * (low + high)) / 2) if gain >= _LEAST_GAIN else (1, 0)
+    gain = 1 / max(high - low, quiet / _MAX_QUARTILE_STEP, least / _MAX_SMALLEST_STEP)
+    return (float(gain), float(1 - gain * (low + high)) / 2) if gain >= _MIN_GAIN else (1, 0)

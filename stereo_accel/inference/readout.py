@@ -13,14 +13,14 @@ from stereo_accel.models.disparity.features import WINDOWS
 from stereo_accel.models.disparity.network import CostVolumeNetwork
 from stereo_accel.models.disparity.sled_net import SLEDNet
 
-# A match outside the right view rests on no evidence, yet can score above a weak true match. Its
-# logit is lowered by an amount that grows to this at the far side of the image. It matters when the
+# A disparity that points outside the right view can score above a weak true match. Its logit gets
+# a penalty that grows with the pixel's distance from that edge, up to this. That matters when the
 # range is about as wide as the image.
 _OUT_OF_VIEW = 10.0
 # Peak bytes in float32: for each pixel's features, and for each pixel and disparity.
 _FEATURE_BYTES, _SLED_BYTES, _HOURGLASS_BYTES = 800, 8, 13
 _TILE_OVERLAP = 96
-# For `pyramid_features`: the bytes kept for each pixel of a view, and the needs of its two parts.
+# For `pyramid_features`: the bytes kept per pixel, and the footprints before and after the pyramid.
 _PYRAMID_BYTES = 120
 _STAGES, _LAST_LAYERS = Footprint(400, 224, 4, 224), Footprint(3000, 1, 1, 1)
 
@@ -112,7 +112,7 @@ def pyramid_features(network: Any, view: Tensor, budget: float) -> Tensor:
 
 
 def feature_rows(network: CostVolumeNetwork, rows: slice, height: int) -> slice:
-    """The features of a tile's `rows`. The network pads a view on top."""
+    """The feature map's rows for a tile's `rows`. The network pads a view on top."""
     top, stride = -height % network.multiple, network.stride
     return slice(rows.start and (rows.start + top) // stride, (rows.stop + top) // stride)
 

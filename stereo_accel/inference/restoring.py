@@ -44,9 +44,9 @@ class Restorer(Runner):
         batch, _, height, width = pair.left.shape
         size = batch, self.scale * height, self.scale * width
         results = [kind.empty(*size, pair.left.device) for kind in pair.kinds]
-        held = pair.host_bytes + sum(result.nbytes for result in results)
+        host_bytes = pair.host_bytes + sum(result.nbytes for result in results)
         what = f"{pair.names[0]}, which is {size_of(pair.left)}"
-        self.within_memory(partial(self._fill, results, pair), what, held)
+        self.retry_on_oom(partial(self._fill, results, pair), what, host_bytes)
         return pair.kinds[0].like(results[0]), pair.kinds[1].like(results[1])
 
     def write(self, pair: Pair, targets: Sequence[PathLike]) -> None:
@@ -98,7 +98,7 @@ class Restorer(Runner):
             views = (right, left) if mirrored else (left, right)
             outputs = self._outputs(*(view.flip(axes) for view in views))
             total += outputs.flip([0] * mirrored + [axis + 1 for axis in axes])
-        return self.checked(total.div_(1 + len(_FLIPS)) if self.ensemble else total)
+        return self.check_finite(total.div_(1 + len(_FLIPS)) if self.ensemble else total)
 
     def _outputs(self, left: Tensor, right: Tensor) -> Tensor:
         with self.evaluating():

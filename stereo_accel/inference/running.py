@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 MAX_SIDE = 16_384
 _OUR_MODELS = (models.MarsSQE, models.NAFSSR, models.PSMNet, models.SLEDNet)
-_LEAST_BUDGET = 64 << 20
+_MIN_BUDGET = 64 << 20
 
 
 def choose_device(device: Device) -> torch.device:
@@ -152,17 +152,17 @@ class Runner:
         ):
             yield
 
-    def checked(self, result: Tensor) -> Tensor:
+    def check_finite(self, result: Tensor) -> Tensor:
         if not torch.stack(result.aminmax()).isfinite().all():
             raise ValueError(f"{self.source} gave NaN or infinite values in {self.precision}")
         return result.float()
 
-    def within_memory(self, work: Callable[[int], Result], what: str, held: int = 0) -> Result:
+    def retry_on_oom(self, work: Callable[[int], Result], what: str, host_bytes: int = 0) -> Result:
         """`work(budget)`, retried with a smaller budget of bytes if it runs out of memory.
 
-        `held` counts the bytes of images on the host, and `what` names the work in the error.
+        `host_bytes` is the memory that images already take. `what` names the work in the error.
         """
-        budget = tiling.memory_budget(self.device, held)
+        budget = tiling.memory_budget(self.device, host_bytes)
         while True:
             try:
                 return work(budget)
@@ -172,7 +172,7 @@ class Runner:
             # Outside the except block, the traceback no longer holds the failed call's tensors.
             self.release()
             budget //= 2
-            if budget < _LEAST_BUDGET:
+            if budget < _MIN_BUDGET:
                 raise MemoryError(f"not enough memory on {self.device} for {what}")
 
     def graphed(self, module: nn.Module) -> AutomaticGraphs:

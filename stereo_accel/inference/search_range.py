@@ -11,24 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stereo_accel.inference.texture import brightened, detail, greys, unit_patches
+from stereo_accel.inference.texture import grey_pair, high_pass, peak_normalised, unit_patches
 
 _PIXELS, _WIDEST, _PATCH, _ROW_STEP = 64_000, 1024, 7, 2
 # A match needs this correlation, and this much more than the second best.
-_GOOD, _LEAD = 0.7, 0.08
+_GOOD, _MIN_LEAD = 0.7, 0.08
 # Less contrast than this is ignored: a JPEG's faint blocks on a blank wall match anywhere.
 _FLAT = 1 / 255
 # False matches are scattered, so a match counts only if half of a window around it agrees.
 _WINDOW, _AGREEING = (5, 9), 22
-# Outliers: a few matches at each end, and this share if it lies that many image widths behind all
-# the others. An occluded surface can match a repeat of its own texture there.
+# Ignored as outliers: 6 matches at each end, and up to 1.5% whose disparity is over 0.12 image
+# widths below all the others. An occluded surface can match a repeat of its own texture there.
 _OUTLIERS, _FAR_OUTLIERS, _GAP = 6, 0.015, 0.12
-# Ranges grow in steps, so that a video's frames share a few.
+# Ranges grow in steps, so that a video's frames need only a few sizes of cost volume.
 _FAR_STEP, _NEAR_STEP = 8, 32
 # The nearest and farthest surfaces are often too plain or steep to match.
 _MARGIN = 0.2
-# A peak is located correctly only with costs on both sides of it: without them, 0 reads as 2. But
-# disparities that the pair does not have cost time and accuracy, so they are added only if needed.
+# Locating a peak needs costs on both sides of it: without them, a disparity of 0 comes out as 2.
+# Extra levels cost time and accuracy, so they are added only if the pair is near the range's end.
 PADDING = 8
 
 
@@ -38,19 +38,19 @@ class DisparitySpan(NamedTuple):
     low: float
     high: float
     shrink: float
-    negative_share: float
+    negative_fraction: float
     rise: float
     """The correlation of disparity with row. Open ground, nearer lower down, is close to 1."""
 
     @property
     def looks_swapped(self) -> bool:
         """Cameras that converge give negative disparities too, but not only those."""
-        return self.negative_share > (0.05 if self.rise < -0.9 else 0.95)
+        return self.negative_fraction > (0.05 if self.rise < -0.9 else 0.95)
 
     def covering(self, wanted: range) -> range:
         """`wanted`, widened where the pair reaches or passes an end."""
         start = wanted.start
-        # Parallel cameras see nothing beyond 0, so that end only moves on evidence.
+        # Parallel cameras see nothing beyond 0, so lower the start only for negative matches.
         if self.low < start - 0.5:
             low = self.low - _MARGIN * abs(self.low) - self.shrink
             start = _FAR_STEP * math.floor(low / _FAR_STEP)
@@ -70,7 +70,8 @@ class DisparitySpan(NamedTuple):
 def match_rows(left: Tensor, right: Tensor) -> Tensor:
     """A small disparity map of two `[1, 3, H, W]` views, in image widths, NaN where ambiguous."""
     height, width = left.shape[2:]
-    pair = detail(brightened(greys(left, right, min(_PIXELS, _WIDEST**2 * height / width))))
+    pixels = min(_PIXELS, _WIDEST**2 * height / width)
+    pair = high_pass(peak_normalised(grey_pair(left, right, pixels)))
     first, second = unit_patches(pair, _PATCH, _ROW_STEP, _FLAT)
     scores = first @ second.mT
     best, partner = scores.max(2)
@@ -80,7 +81,7 @@ def match_rows(left: Tensor, right: Tensor) -> Tensor:
     _, before, _, after, _ = scores.gather(2, beside).unbind(2)
     place = partner + (after - before) / (2 * (2 * best - before - after)).clamp(min=1e-6)
     second_best = scores.scatter_(2, beside, -1).amax(2)
-    sure = mutual & (best > _GOOD) & (best > second_best + _LEAD)
+    sure = mutual & (best > _GOOD) & (best > second_best + _MIN_LEAD)
     return _confirmed((columns - place).masked_fill(~sure, torch.nan)) / pair.shape[3]
 
 

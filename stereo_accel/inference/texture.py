@@ -1,4 +1,4 @@
-"""Grey, shrunken and filtered copies of views, for comparing them without a network."""
+"""Grey, downscaled and filtered copies of views, for comparing them without a network."""
 
 import math
 
@@ -11,7 +11,7 @@ FLAT = 0.25 / 255
 _DIMMEST = 1 / 32
 
 
-def shrunk(images: Tensor, pixels: float) -> Tensor:
+def downscaled(images: Tensor, pixels: float) -> Tensor:
     """`[B, C, H, W]` images with at most about that many pixels each, in the same proportions."""
     height, width = images.shape[2:]
     scale = math.sqrt(pixels / (height * width))
@@ -25,18 +25,18 @@ def is_grey(views: Tensor) -> bool:
     return not views.stride(1) or torch.equal(views[:, 1:], views[:, :-1])
 
 
-def greys(left: Tensor, right: Tensor, pixels: float) -> Tensor:
-    """`[2B, 1, h, w]`: the left views and then the right ones, grey and `shrunk`."""
+def grey_pair(left: Tensor, right: Tensor, pixels: float) -> Tensor:
+    """`[2B, 1, h, w]`: the left views and then the right ones, grey and downscaled."""
     planes = ((view[:, :1] + view[:, 1:2]).add_(view[:, 2:]).div_(3) for view in (left, right))
-    return torch.cat([shrunk(plane, pixels) for plane in planes])
+    return torch.cat([downscaled(plane, pixels) for plane in planes])
 
 
-def brightened(images: Tensor) -> Tensor:
+def peak_normalised(images: Tensor) -> Tensor:
     """Each image scaled to reach white, so that a dim one's texture is not taken for noise."""
     return images / images.amax((1, 2, 3), keepdim=True).clamp(min=_DIMMEST)
 
 
-def mean_around(images: Tensor, rows: int, columns: int) -> Tensor:
+def box_filter(images: Tensor, rows: int, columns: int) -> Tensor:
     """Each pixel's mean over a window with odd sides, clipped at the image's edges."""
     for window in (rows, 1), (1, columns):
         if window != (1, 1):
@@ -45,9 +45,9 @@ def mean_around(images: Tensor, rows: int, columns: int) -> Tensor:
     return images
 
 
-def detail(images: Tensor) -> Tensor:
+def high_pass(images: Tensor) -> Tensor:
     """A high-pass filter. Otherwise all smoothly shaded surfaces would correlate."""
-    return images - mean_around(images, 5, 5)
+    return images - box_filter(images, 5, 5)
 
 
 def unit_patches(images: Tensor, side: int, row_step: int = 1, flat: float = FLAT) -> Tensor:

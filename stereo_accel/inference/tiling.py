@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 GIB = 1 << 30
 # A process should stay within 4 GiB. Python, PyTorch and the allocator's cache take the rest.
-_HOST_BYTES, _LEAST_HOST_BYTES = 11 * GIB // 4, GIB // 2
-_SHARE_OF_GPU = 0.8
+_HOST_BYTES, _MIN_HOST_BYTES = 11 * GIB // 4, GIB // 2
+_GPU_FRACTION = 0.8
 # On the CPU, and inside oneDNN, cuDNN and cuBLAS, a failed allocation is a plain `RuntimeError`.
 _OUT_OF_MEMORY = (
     "allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED"
@@ -68,17 +68,17 @@ def _scaled(span: slice, scale: float) -> slice:
     return slice(int(span.start * scale), int(span.stop * scale))
 
 
-def split(length: int, most: int, overlap: int, multiple: int, padding: int = 0) -> list[Span]:
-    """Spans of about equal size, at most `most` long, which is at least three overlaps.
+def split(length: int, limit: int, overlap: int, multiple: int, padding: int = 0) -> list[Span]:
+    """Spans of about equal size, at most `limit` long, which is at least three overlaps.
 
     They start at a `multiple`, counted from `padding` before the first element.
     """
-    if length <= most:
+    if length <= limit:
         return [Span(*[slice(0, length)] * 3)]
     margin = math.ceil(overlap / multiple)
     # The first and last spans have a margin on one side only.
     inner = math.ceil(length / multiple) - 2 * margin
-    count = math.ceil(inner / (most // multiple - 2 * margin))
+    count = math.ceil(inner / (limit // multiple - 2 * margin))
     cuts = [(margin + inner * index // count) * multiple - padding for index in range(1, count)]
     spans = []
     for start, stop in itertools.pairwise([0, *cuts, length]):
@@ -94,34 +94,34 @@ def tiles(shape: Sequence[int], footprint: Footprint, budget: float) -> list[Til
     batch, _, height, width = shape
     bytes_per_pixel, overlap, multiple, column_overlap, pads_top = footprint
     pixels, column_overlap = budget / bytes_per_pixel, column_overlap or width
-    least_rows, least_columns = (
+    min_rows, min_columns = (
         3 * multiple * math.ceil(each / multiple) for each in (overlap, column_overlap)
     )
 
     def grid(rows: int) -> tuple[list[Span], list[Span]]:
-        columns = max(int(pixels / min(rows, height)), least_columns)
+        columns = max(int(pixels / min(rows, height)), min_columns)
         down = split(height, rows, overlap, multiple, -height % multiple * pads_top)
         return down, split(width, columns, column_overlap, multiple)
 
     def work(grid: tuple[list[Span], list[Span]]) -> int:
         return math.prod(sum(span.read.stop - span.read.start for span in axis) for axis in grid)
 
-    tallest = max(min(int(pixels / min(width, least_columns)), height), least_rows)
-    heights = [tallest] if height * width <= pixels else range(tallest, least_rows - 1, -multiple)
+    tallest = max(min(int(pixels / min(width, min_columns)), height), min_rows)
+    heights = [tallest] if height * width <= pixels else range(tallest, min_rows - 1, -multiple)
     together = max(int(pixels / (height * width)), 1)
     groups = [slice(first, first + together) for first in range(0, batch, together)]
     return [Tile(*each) for each in itertools.product(groups, *min(map(grid, heights), key=work))]
 
 
-def memory_budget(device: torch.device, held: int = 0) -> int:
-    """The bytes that a network may use now, while `held` bytes of images are kept on the host."""
+def memory_budget(device: torch.device, host_bytes: int = 0) -> int:
+    """The bytes that a network may use now, if images already take `host_bytes` of RAM."""
     if device.type != "cuda":
-        return max(_HOST_BYTES - held, _LEAST_HOST_BYTES)
+        return max(_HOST_BYTES - host_bytes, _MIN_HOST_BYTES)
     free, total = torch.cuda.mem_get_info(device)
     index = torch.cuda.current_device() if device.index is None else device.index
     allowed = total * torch.cuda.get_per_process_memory_fraction(index)
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(_SHARE_OF_GPU * (reachable - torch.cuda.memory_allocated(device)))
+    return int(_GPU_FRACTION * (reachable - torch.cuda.memory_allocated(device)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -12,10 +12,10 @@ from stereo_accel.io.files import PathLike
 from stereo_accel.io.views import Pair
 
 # In pixels. A disparity this close to that of infinity says only that a point is far.
-_LEAST_DISPARITY = 0.5
+_MIN_DISPARITY = 0.5
 # In pixels. Noise does not put a point this far beyond infinity.
-_IMPOSSIBLE = -2.0
-# How far a principal point usually is from the middle, as shares of the width and the height.
+_BEYOND_INFINITY = -2.0
+# How far a principal point usually is from the middle, as fractions of the width and the height.
 _OFF_CENTRE = 0.04, 0.1
 # KITTI's principal points are in these columns and rows, and its images have these widths.
 _KITTI_COLUMNS, _KITTI_ROWS, _KITTI_WIDTHS = range(600, 610), range(172, 186), range(1224, 1243)
@@ -56,7 +56,7 @@ def calibration_for(
     height, width = pair.left.shape[2:]
     found = f"{pair.names[0]} is {width}x{height}, and {source}"
     if calibration.size is None:
-        if calibration.centre and not _suits(*calibration.centre, width, height):
+        if calibration.centre and not _is_plausible(*calibration.centre, width, height):
             _warn(
                 "{} has its centre at column {:.0f}, row {:.0f}: if the views were resized, the "
                 "depth is wrong by that factor. Give the size that was calibrated, as "
@@ -72,7 +72,7 @@ def calibration_for(
     return calibration.resized(width, height)
 
 
-def _suits(x: float, y: float, width: int, height: int) -> bool:
+def _is_plausible(x: float, y: float, width: int, height: int) -> bool:
     """Whether a principal point is plausible for images of this size."""
     if int(x) in _KITTI_COLUMNS and int(y) in _KITTI_ROWS:
         return width in _KITTI_WIDTHS
@@ -84,7 +84,7 @@ def triangulate(
 ) -> Tensor:
     """The depth, in the baseline's unit, with NaN outside `mask` and at infinity."""
     parallax = disparity + calibration.offset
-    impossible = ((parallax < _IMPOSSIBLE) & mask).sum().item() / max(mask.sum().item(), 1)
+    impossible = ((parallax < _BEYOND_INFINITY) & mask).sum().item() / max(mask.sum().item(), 1)
     if impossible > 0.02:
         message = (
             f"{impossible:.0%} of what {names[0]} and {names[1]} show would lie beyond infinity: "
@@ -94,7 +94,7 @@ def triangulate(
             raise ValueError(message)
         _warn(message)
     depth = calibration.focal * calibration.baseline / parallax
-    return depth.masked_fill_(~mask | (parallax < _LEAST_DISPARITY), torch.nan)
+    return depth.masked_fill_(~mask | (parallax < _MIN_DISPARITY), torch.nan)
 
 
 def _warn(message: str) -> None:

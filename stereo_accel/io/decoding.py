@@ -16,7 +16,7 @@ from PIL.ExifTags import Base as Tag
 
 from stereo_accel.io import netpbm, png, tiff
 from stereo_accel.io.files import PathLike
-from stereo_accel.io.pictures import Colours, Compression, Frame, Picture, UnsupportedError
+from stereo_accel.io.pictures import ColourSpace, Compression, Frame, Picture, UnsupportedError
 
 MAX_PIXELS = 64_000_000
 _OVER_THE_LIMIT = f"over the limit of {MAX_PIXELS:,} pixels"
@@ -135,7 +135,7 @@ def _load_deep(image: Any, file: BinaryIO, chunks: dict[bytes, bytes]) -> Pictur
         samples = _without_alpha(getattr(imagecodecs, f"{codec}_decode")(file.read()))
     bits = _coded_bits(image, file)
     white = 2**bits - 1 if bits and bits != 16 else png.declared_white(chunks, samples)
-    return Picture(samples, white, Colours(image.info.get("icc_profile")))
+    return Picture(samples, white, ColourSpace(image.info.get("icc_profile")))
 
 
 def _orientation(image: Any, deep: bool) -> int:
@@ -161,7 +161,8 @@ def _stored(image: Image.Image) -> Picture:
     if image.mode not in ("L", "LA", "RGB", "RGBA", "F") and not image.mode.startswith("I"):
         # Through RGBA, because Pillow warns when a palette with transparency goes straight to RGB.
         plain = image.convert("L" if image.mode == "1" else "RGBA")
-    return Picture(_without_alpha(np.asarray(plain)), None, Colours(profile), _compression(image))
+    samples = _without_alpha(np.asarray(plain))
+    return Picture(samples, None, ColourSpace(profile), _compression(image))
 
 
 def _without_alpha(samples: np.ndarray) -> np.ndarray:

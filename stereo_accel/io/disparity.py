@@ -10,7 +10,7 @@ from stereo_accel.io.decoding import MAX_PIXELS
 from stereo_accel.io.files import PathLike, atomic_write
 from stereo_accel.io.images import as_tensor, read_picture, write_image, write_samples
 from stereo_accel.io.netpbm import encode_pfm
-from stereo_accel.io.pictures import Colours
+from stereo_accel.io.pictures import ColourSpace
 
 KITTI_SCALE = 256
 SUFFIXES = (".pfm", ".png", ".npy", ".tif", ".tiff")
@@ -86,7 +86,7 @@ def write_disparity(path: PathLike, disparity: Tensor | np.ndarray) -> None:
     invalid = torch.inf if suffix == ".pfm" else torch.nan
     values = disparity.masked_fill(~disparity.isfinite(), invalid).contiguous().numpy()
     if suffix in (".tif", ".tiff"):
-        return write_samples(path, values[..., None], Colours())
+        return write_samples(path, values[..., None], ColourSpace())
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
             np.save(file, values)

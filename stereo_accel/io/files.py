@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Write a file whole or not at all.
+    """Write a file atomically: after an error, `path` is unchanged.
 
     Args:
         path: The file to make or replace. Missing folders are made.
@@ -46,6 +46,6 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def abridged(items: Sequence[object], most: int) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
+def join_first(items: Sequence[object], limit: int) -> str:
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more

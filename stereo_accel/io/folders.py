@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from stereo_accel.io.decoding import frames
-from stereo_accel.io.files import PathLike, abridged
+from stereo_accel.io.files import PathLike, join_first
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".jps", ".mpo", ".pgm", ".png"}
     | {".pnm", ".pns", ".ppm", ".tif", ".tiff", ".webp"}
 )
-# Labels, notes and clutter that lie beside pictures, and are not worth a warning.
+# Metadata files that are common beside images, and are skipped without a warning.
 _SIDECARS = frozenset(
     {".csv", ".db", ".ini", ".json", ".lbl", ".log", ".md", ".txt", ".xml", ".xmp", ".yaml", ".yml"}
 )
@@ -50,7 +50,7 @@ def list_images(folder: PathLike) -> list[Path]:
         elif suffix not in _SIDECARS:
             skipped.append(f"{path.name} (not in a supported format)")
     if skipped:
-        warnings.warn(f"in {folder}, skipping {abridged(skipped, 10)}", stacklevel=2)
+        warnings.warn(f"in {folder}, skipping {join_first(skipped, 10)}", stacklevel=2)
     return images
 
 
@@ -67,7 +67,7 @@ def _is_picture(path: Path) -> bool:
 def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
     """The sorted paths of each left image and the right image of the same name.
 
-    Suffixes may differ, and so may a mark of the side: a word, as in `7_left.png`, or one letter,
+    Suffixes may differ, and so may a left/right marker: a word, as in `7_left.png`, or one letter,
     as in `NLB_0042.jpg` and `NRB_0042.jpg`. Files are never matched by position, where one that is
     missing would shift all the rest. An image with no partner is an error.
 
@@ -83,14 +83,14 @@ def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
     """
     if Path(left_dir).samefile(right_dir):
         raise ValueError(f"the left and right views need a folder each, got {left_dir} for both")
-    lefts, rights = some_images(left_dir), some_images(right_dir)
+    lefts, rights = require_images(left_dir), require_images(right_dir)
     namings: list[Callable[[Path], Iterable[str]]] = [
         lambda path: [path.name],
         lambda path: [path.stem],
         lambda path: [_SIDE.sub("", path.stem.lower())],
     ]
     attempts = [_link(lefts, rights, name, name) for name in namings]
-    attempts.append(_link(lefts, rights, _names_of_other_eye, lambda path: [path.stem.lower()]))
+    attempts.append(_link(lefts, rights, _right_view_names, lambda path: [path.stem.lower()]))
     # One folder may hold the names of several cameras.
     attempts.append(sorted(set(attempts[-2] + attempts[-1])))
     for pairs in attempts:
@@ -101,9 +101,9 @@ def pair_folders(left_dir: PathLike, right_dir: PathLike) -> Pairs:
 
 
 def pair_within(folder: PathLike) -> Sequence[tuple[Path, Path | None]]:
-    """The pairs in one folder: by the marks of the side if any names have them, or a file each."""
-    images = some_images(folder)
-    pairs = _link(images, images, _names_of_other_eye, lambda path: [path.stem.lower()])
+    """The pairs in one folder: by left/right markers if any names have them, or one per file."""
+    images = require_images(folder)
+    pairs = _link(images, images, _right_view_names, lambda path: [path.stem.lower()])
     if not pairs:
         return [(path, None) for path in images]
     if problem := _pairing_problem(pairs, images):
@@ -111,13 +111,13 @@ def pair_within(folder: PathLike) -> Sequence[tuple[Path, Path | None]]:
     return pairs
 
 
-def some_images(folder: PathLike) -> list[Path]:
+def require_images(folder: PathLike) -> list[Path]:
     if images := list_images(folder):
         return images
     raise ValueError(f"{folder} holds no images")
 
 
-def _names_of_other_eye(left: Path) -> Iterable[str]:
+def _right_view_names(left: Path) -> Iterable[str]:
     """Its stem with any one L changed to R, or "left" to "right"."""
     stem = left.stem.lower()
     for mark, other in ("l", "r"), ("left", "right"):
@@ -142,8 +142,8 @@ def _pairing_problem(pairs: Pairs, images: list[Path]) -> str | None:
     """Why `pairs` does not use each image exactly once."""
     uses = Counter(path for pair in pairs for path in pair)
     if alone := [path for path in images if not uses[path]]:
-        return f"no partner of the same name for {abridged(alone, 3)}"
+        return f"no partner of the same name for {join_first(alone, 3)}"
     if crowded := next((path for path in images if uses[path] > 1), None):
         rivals = sorted({path for pair in pairs if crowded in pair for path in pair})
-        return f"{abridged(rivals, 4)} could be paired in more than one way"
+        return f"{join_first(rivals, 4)} could be paired in more than one way"
     return None

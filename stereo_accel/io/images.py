@@ -12,9 +12,9 @@ from torch import Tensor
 from stereo_accel.io import png, tiff
 from stereo_accel.io.decoding import frames
 from stereo_accel.io.files import PathLike, atomic_write
-from stereo_accel.io.pictures import Colours, Picture, SampleFormat, choose_white, formats_of
+from stereo_accel.io.pictures import ColourSpace, Picture, SampleFormat, choose_white, formats_of
 
-# Is given a view's name, height and width before it is decoded, and may refuse it.
+# Called with a view's name, height and width before it is decoded. It may raise.
 SizeCheck = Callable[[str, int, int], None]
 
 # Stereo JPEG and stereo PNG are made for viewing cross-eyed.
@@ -41,7 +41,7 @@ def read_image(path: PathLike, bits: int | None = None) -> Tensor:
 
 
 def read_picture(path: PathLike, check: SizeCheck | None = None) -> Picture:
-    """The one picture that a file stands for. An MPO's first frame is its main one."""
+    """A file's main picture: the first frame of an MPO or an animation."""
     with frames(path) as (frame, *others), Path(path).open("rb") as file:
         if others and file.read(4) in tiff.SIGNATURES:
             raise ValueError(
@@ -97,7 +97,7 @@ def to_uint8(image: Tensor) -> np.ndarray:
 
 
 def write_image(path: PathLike, image: Tensor | np.ndarray, bits: int | None = None) -> None:
-    """Save an image, whole or not at all, in the format of `path`'s suffix.
+    """Save an image atomically, in the format of `path`'s suffix.
 
     Args:
         path: The file. More than 8 bits need `.png` or `.tif`.
@@ -110,10 +110,10 @@ def write_image(path: PathLike, image: Tensor | np.ndarray, bits: int | None = N
         >>> sa.io.read_image("grey.png").shape
         torch.Size([3, 4, 6])
     """
-    write_samples(path, _as_samples(path, image, bits), Colours())
+    write_samples(path, _as_samples(path, image, bits), ColourSpace())
 
 
-def write_samples(path: PathLike, samples: np.ndarray, colours: Colours) -> None:
+def write_samples(path: PathLike, samples: np.ndarray, colours: ColourSpace) -> None:
     """Save `[H, W, 1 or 3]` samples unchanged."""
     suffix = Path(path).suffix.lower()
     if suffix not in _WRITERS and samples.dtype != np.uint8:

@@ -61,7 +61,7 @@ def _read_binary(
 
 
 def _ending_length(header: re.Match[bytes], spare: int) -> int:
-    """How many of the blanks after the header's last number are not yet data.
+    """How many whitespace bytes after the header's last number belong to the header.
 
     The format allows one, but programs write CR LF and trailing spaces, and data can look blank
     too. The file's length settles it: `spare` is how many bytes it has besides the data.

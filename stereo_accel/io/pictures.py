@@ -54,7 +54,7 @@ class Compression:
 
 
 @dataclass(frozen=True)
-class Colours:
+class ColourSpace:
     """A file's colour space: an ICC profile, and PNG's own colour chunks."""
 
     profile: bytes | None = None
@@ -67,7 +67,7 @@ class Picture:
 
     samples: np.ndarray
     white: int | None = None
-    colours: Colours = field(default_factory=Colours)
+    colours: ColourSpace = field(default_factory=ColourSpace)
     compression: Compression | None = None
     in_file: bool = True
     is_half: bool = False
@@ -97,12 +97,12 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class SampleFormat:
-    """How a picture was stored, so that a result can be stored alike."""
+    """How a picture was stored, so that a result can be stored in the same way."""
 
     channels: int = 3
     dtype: np.dtype = field(default_factory=lambda: np.dtype(np.uint8))
     white: int = 255
-    colours: Colours = field(default_factory=Colours)
+    colours: ColourSpace = field(default_factory=ColourSpace)
 
     def to_floats(self, samples: np.ndarray) -> Tensor:
         """`[H, W, C]` samples as `[3, H, W]` float32, channels last."""

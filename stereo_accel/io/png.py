@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL.PngImagePlugin import putchunk
 
-from stereo_accel.io.pictures import Colours
+from stereo_accel.io.pictures import ColourSpace
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_CHUNKS = (b"cHRM", b"cICP", b"gAMA", b"sRGB")
@@ -38,7 +38,7 @@ def declared_white(chunks: dict[bytes, bytes], samples: np.ndarray) -> int | Non
     return 65535 if scaled_up else 2**bits - 1
 
 
-def write(path: Path, samples: np.ndarray, colours: Colours) -> None:
+def write(path: Path, samples: np.ndarray, colours: ColourSpace) -> None:
     import imagecodecs
 
     # A photograph has few long repeats, so searching for them is not worth the time.

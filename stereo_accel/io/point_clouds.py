@@ -51,7 +51,7 @@ def write_point_cloud(
     """Save a binary PLY file, with x to the right, y down and z ahead of the left camera.
 
     Args:
-        path: The file, which is written whole or not at all.
+        path: The file, which is written atomically.
         depth: `[H, W]`. A pixel that is not finite gets no point.
         image: The left view: a `[3, H, W]` tensor or an `[H, W, 3]` array, or either in grey,
             of uint8 or of floats in [0, 1].

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from stereo_accel.io.pictures import Colours, Frame, Picture, UnsupportedError
+from stereo_accel.io.pictures import ColourSpace, Frame, Picture, UnsupportedError
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_BANDS = 4
@@ -93,7 +93,8 @@ def _colour_order(tiff: Any) -> list[int]:
 
 
 def _interpret(page: Any, samples: np.ndarray) -> Picture:
-    colours, kind = Colours(page.iccprofile), getattr(page.photometric, "name", page.photometric)
+    colours = ColourSpace(page.iccprofile)
+    kind = getattr(page.photometric, "name", page.photometric)
     samples = samples.view(np.uint8) if samples.dtype == bool else samples
     full = 1 if samples.dtype.kind == "f" else 2**page.bitspersample - 1
     if kind == "PALETTE":
@@ -129,7 +130,7 @@ def _declared_white(page: Any, samples: np.ndarray) -> int | None:
     return stated if is_depth and samples.max() <= stated else None
 
 
-def write(path: Path, samples: np.ndarray, colours: Colours) -> None:
+def write(path: Path, samples: np.ndarray, colours: ColourSpace) -> None:
     import tifffile
 
     samples, kind = (samples, "rgb") if samples.shape[2] == 3 else (samples[..., 0], "minisblack")

@@ -24,7 +24,7 @@ _INTEGERS: dict[torch.dtype, np.dtype] = {
 
 
 @dataclass(frozen=True)
-class InputKind:
+class InputFormat:
     """How a view was given: its storage, and the type and rank of its array or tensor, if any."""
 
     format: SampleFormat
@@ -53,7 +53,7 @@ class Pair:
     left: Tensor
     right: Tensor
     names: tuple[str, str]
-    kinds: tuple[InputKind, InputKind]
+    kinds: tuple[InputFormat, InputFormat]
 
     def like(self, maps: Tensor) -> Any:
         """`[B, H, W]` maps as an array or a tensor, batched or not, as the left view was."""
@@ -120,7 +120,7 @@ def open_pair(
             views.append((floats if form.white == 1 else floats / form.white).expand(-1, 3, -1, -1))
         container = next((kind for kind in (np.ndarray, Tensor) if isinstance(view, kind)), None)
         compression = each.compression if isinstance(each, Picture) else None
-        kinds.append(InputKind(form, compression, container, getattr(view, "ndim", 3)))
+        kinds.append(InputFormat(form, compression, container, getattr(view, "ndim", 3)))
     if (first := size_of(views[0])) != (second := size_of(views[1])):
         raise ValueError(f"the views differ in size: {names[0]} is {first}, {names[1]} is {second}")
     halved = right is None and (isinstance(stored[0], Tensor) or stored[0].is_half)

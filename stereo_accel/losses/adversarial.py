@@ -100,7 +100,7 @@ def _relativistic(higher: Tensor, lower: Tensor) -> Tensor:
 
 
 def cutmix_box(height: int, width: int, device: torch.device) -> Tensor:
-    """An `[H, W]` mask of a random box, whose share of the area is uniform before clipping."""
+    """An `[H, W]` mask of a random box, whose fraction of the area is uniform before clipping."""
     area, centre_y, centre_x = torch.rand(3, device=device)
     rows, columns = (
         ((torch.arange(length, device=device) + 0.5) / length - centre).abs() < area.sqrt() / 2

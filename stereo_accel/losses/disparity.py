@@ -54,7 +54,7 @@ def peak_loss(scores: Tensor, level: Tensor, reach: int = 6) -> Tensor:
     """Trains a cost volume to peak at the true disparity, for a soft argmin around the peak.
 
     It is the cross-entropy, plus that soft argmin's L1 error where the peak is near the truth.
-    In the error of a full soft argmin, the gradient of outliers drowns that of small errors.
+    With a soft argmin over all levels, the gradient would be dominated by outliers.
 
     Args:
         scores: `[B, D, H, W]` logits, one for each pixel of disparity.

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 Values = Tensor | np.ndarray
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 
 
 def as_tensors(*values: Values) -> list[Tensor]:
@@ -42,4 +42,4 @@ def _channels_first(image: Values) -> Values:
         return image
     if image.ndim == 2:
         return image[None]
-    return np.moveaxis(image, -1, -3) if image.shape[-1] <= _MOST_CHANNELS else image
+    return np.moveaxis(image, -1, -3) if image.shape[-1] <= _MAX_CHANNELS else image

@@ -1,4 +1,4 @@
-"""How alike two sets of patches are. Each takes `[N, ...]` twice and gives `[N]`."""
+"""Similarity of patches. Each function maps two `[N, ...]` batches to `[N]` values."""
 
 import torch
 from torch import Tensor

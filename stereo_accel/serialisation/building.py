@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stereo_accel import models
-from stereo_accel.io.files import abridged
+from stereo_accel.io.files import join_first
 
 ARCHITECTURES = ("MarsSQE", "NAFSSR", "PSMNet", "SLEDNet")
 _DISPARITY_LIMIT = 16_384  # the width of the widest image that inference accepts
@@ -54,11 +54,11 @@ def fill(model: nn.Module, tensors: State, context: str) -> nn.Module:
             problems.append(f"{name} is not expected")
         elif tensor.shape != wanted.shape:
             problems.append(f"{name} is {list(tensor.shape)}, not {list(wanted.shape)}")
-        # A constant attention mask may rightly hold infinities.
+        # A constant attention mask may legitimately hold infinities.
         elif not ((cast := tensor.to(wanted.dtype)).isfinite().all() or cast.equal(wanted.cpu())):
             problems.append(f"{name} holds NaN or infinite values")
     if problems:
-        raise ValueError(f"{context}: {abridged(problems, 3)}")
+        raise ValueError(f"{context}: {join_first(problems, 3)}")
     model.load_state_dict(tensors)
     return model.eval()
 

@@ -45,7 +45,7 @@ def verify(path: Path, tensors: State, metadata: dict[str, str]) -> None:
 def _is_partly_zeroed(tensors: State) -> bool:
     """Whether the file has the run of zeros that a broken download leaves.
 
-    Biases, optimiser moments, a last layer and pruned output channels can all rightly be zero.
+    Biases, optimiser moments, a last layer and pruned output channels can all legitimately be zero.
     """
     layers, last = 0, torch.ones(1)
     in_file_order = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))

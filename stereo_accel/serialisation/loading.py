@@ -21,8 +21,8 @@ def load(path_or_name: PathLike, *, into: nn.Module | None = None, **settings: A
     Args:
         path_or_name: One of `BUNDLED`, a file from `sa.save`, a training run's folder or
             checkpoint, or a published NAFSSR, SC-NAFSSR or PSMNet checkpoint.
-        into: A module to load the weights into, instead of building a model. Any file that
-            holds its state dict will then do.
+        into: A module to load the weights into, instead of building a model. The file may
+            then be any checkpoint that holds its state dict.
         **settings: Such as `max_disparity`. They override those that are stored.
 
     Returns:

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF009 (`option` returns a `field`)
-"""Where and how a run computes, as opposed to what it learns."""
+"""The settings of a run that are not hyperparameters: device, precision, loading and logging."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from stereo_accel.training.recipe import option
 
 @dataclass(frozen=True)
 class Environment:
-    """Where and how a run computes. These may change when it is resumed.
+    """A run's device, precision, data loading and logging. These may change when it is resumed.
 
     The fields are the options of `stereo-accel train` that have the same names.
     """
@@ -88,6 +88,6 @@ def enter(environment: Environment) -> Iterator[Process]:
             yield Process(device, precision, dist.get_rank(), dist.get_world_size())
         else:
             yield Process(device, precision)
-    # Not after an error: that could wait for ever on the others, which torchrun is about to end.
+    # Skipped after an error, when it could hang on processes that torchrun is about to kill.
     if joins:
         dist.destroy_process_group()

@@ -12,7 +12,7 @@ WEIGHTS = "weights.safetensors"
 EVENTS = "events.out.tfevents.*"
 CACHE = ".decoded-scenes"
 REPLACEMENT = ".replacement"
-"""Where a run that overwrites another is kept until it saves trained weights."""
+"""With `overwrite`, the new run stays in this subfolder until it first saves weights."""
 UNREADABLE = ".met-an-unreadable-file"
 """A marker that lets the run resume after the unreadable file has been repaired or removed."""
 _LOCK = ".lock"
@@ -49,12 +49,12 @@ def locked(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def holds_a_run(folder: Path) -> bool:
+def has_run(folder: Path) -> bool:
     return bool(_find(folder, CHECKPOINT, WEIGHTS))
 
 
 def check_free(folder: Path) -> None:
-    if holds_a_run(folder) or holds_a_run(folder / REPLACEMENT):
+    if has_run(folder) or has_run(folder / REPLACEMENT):
         raise FileExistsError(
             f"{folder} already holds a run: resume it, overwrite it, or choose another folder"
         )

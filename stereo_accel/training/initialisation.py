@@ -51,7 +51,7 @@ def quick_start_disparity(model: Any) -> None:
     weight.mul_(0.2)[:, :, 1, 1, 1] += torch.cat([difference, -difference])
 
 
-def without_idle_blocks(model: Any, kept: tuple[int, ...]) -> nn.Module:
+def without_unused_blocks(model: Any, kept: tuple[int, ...]) -> nn.Module:
     """A network that shares `model`'s tensors, with only the first `kept` blocks of each stage.
 
     The others must add nothing, as after `quick_start_disparity`, so the two compute the same.

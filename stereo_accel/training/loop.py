@@ -59,7 +59,7 @@ def train(
         resume: Continue from the folder's last checkpoint, if it has one. The recipe and the data
             must be the same, but the run may be made longer.
         overwrite: Replace the folder's run, once this one has trained weights to save.
-        environment: Where and how to compute.
+        environment: The device, precision, data loading and logging.
         provenance: Extra notes to store with the weights, such as `{"command": "python mine.py"}`.
 
     Returns:
@@ -98,7 +98,7 @@ def train(
         try:
             _train_stages(run, start, None if model is None else unwrap(model), init, notes)
         except UnreadableSceneError as error:
-            if not files.holds_a_run(run.home):
+            if not files.has_run(run.home):
                 raise
             (run.home / files.UNREADABLE).touch()
             advice = "repair it or remove that scene's files, and resume the run"

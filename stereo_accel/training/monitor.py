@@ -73,7 +73,7 @@ class Monitor:
         with eval_mode(step.averaged):
             output = step.averaged(*views(batch))
         try:
-            scores, picture = step.task.assess(output, batch)
+            scores, picture = step.task.score_sample(output, batch)
         except (ValueError, RuntimeError, IndexError, TypeError) as error:
             if step.task.helpers["loss"] is None:  # with a user's loss, any output is allowed
                 raise

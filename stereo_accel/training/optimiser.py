@@ -22,8 +22,8 @@ class GuardedOptimiser:
         for_muon = [p for p in weights if recipe.optimiser == "muon" and suits_muon(p)]
         rest = [p for p in weights if not (recipe.optimiser == "muon" and suits_muon(p))]
         groups = [
-            {"params": [p for p in rest if _is_filter(p)], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in rest if not _is_filter(p)], "weight_decay": 0.0},
+            {"params": [p for p in rest if _is_decayed(p)], "weight_decay": recipe.weight_decay},
+            {"params": [p for p in rest if not _is_decayed(p)], "weight_decay": 0.0},
         ]
         adam = torch.optim.AdamW(
             groups, self.learning_rate, recipe.betas, fused=True, capturable=weights[0].is_cuda
@@ -89,6 +89,6 @@ class GuardedOptimiser:
         self._good_statistics = [buffer.clone() for buffer in self.statistics]
 
 
-def _is_filter(weight: Tensor) -> bool:
+def _is_decayed(weight: Tensor) -> bool:
     """False for biases and per-channel scales, whatever axes of length 1 they have."""
     return weight.squeeze().dim() >= 2

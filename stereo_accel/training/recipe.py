@@ -1,5 +1,5 @@
 # ruff: noqa: RUF009 (`option` returns a `field`)
-"""Everything that decides what a run learns. The papers' values are in `papers.py`."""
+"""A training stage's hyperparameters. The papers' values are in `papers.py`."""
 
 import math
 from collections.abc import Callable
@@ -70,8 +70,8 @@ class Recipe:
     seed: int = option(0, "Seeds the weights, the crops and stochastic depth.")
     new_model_rate: float = 1e-3
     """The default `learning_rate` for a model that starts untrained."""
-    pct_start: float = option(0.01, "The share of a one-cycle schedule in which the rate rises.")
-    scale_heads: bool = option(True, "A smaller disparity map is in its own, larger pixels.")
+    pct_start: float = option(0.01, "The fraction of a one-cycle schedule in which the rate rises.")
+    scale_heads: bool = option(True, "Multiply a low-resolution head by its upsampling factor.")
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -103,7 +103,7 @@ class Recipe:
             raise ValueError(f"{name} must be {condition}, got {value}")
 
     def resolved(self, fine_tuning: bool) -> "Recipe":
-        """This recipe, with a `learning_rate`, `warmup` and `freeze_norm` for where it starts."""
+        """This recipe, with defaults filled in for `learning_rate`, `warmup` and `freeze_norm`."""
         defaults: dict[str, Any] = {
             "learning_rate": self.new_model_rate,
             "warmup": _FINE_TUNING_WARMUP if fine_tuning and self.schedule != "one-cycle" else 0,
@@ -138,7 +138,7 @@ class Recipe:
 
 
 def _one_cycle(step: int, length: int, pct_start: float) -> float:
-    """The share of the peak rate that PyTorch's `OneCycleLR` gives with its defaults."""
+    """The fraction of the peak rate that PyTorch's `OneCycleLR` gives with its defaults."""
     peak = pct_start * length - 1
     lowest, end = (1 / 25, 0) if step < peak else (1 / 25e4, length - 1)
     return lowest + (1 - lowest) * (1 + math.cos(math.pi * (step - peak) / (end - peak))) / 2

@@ -19,20 +19,20 @@ _CHANGED_SCENES_READ = 32
 @dataclass(frozen=True)
 class Start:
     stages: list[Recipe]
-    """A stage that has started keeps the defaults that it started with."""
+    """A resumed stage keeps the default values from its checkpoint."""
     stage: int = 0
     checkpoint: Checkpoint | None = None
     replacing: bool = False
     """Whether the folder holds another run, which is kept until this one saves weights."""
     extended: bool = False
     data_repaired: bool = False
-    """Whether the data has changed, after the run met an unreadable file."""
+    """Whether the data has changed since an unreadable file stopped the run."""
 
 
 def find_start(run: Run, stages: list[Recipe], *, overwrite: bool) -> Start:
     """A run in the folder is resumed, unless it is to be overwritten."""
     folder, replacement = run.folder, run.folder / files.REPLACEMENT
-    places = [place for place in (replacement, folder) if files.holds_a_run(place)]
+    places = [place for place in (replacement, folder) if files.has_run(place)]
     if overwrite or not places:
         return Start(stages, replacing=folder in places)
     starts, errors = [], []

@@ -24,7 +24,7 @@ from stereo_accel.training.step import TrainingStep
 from stereo_accel.training.stopping import StopRequest
 from stereo_accel.training.tasks import TASKS, DisparityTask, Loss, Task
 
-_MAX_WASTED_STEPS = 100
+_MAX_SKIPPED_STEPS = 100
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Run:
 
 
 class Stage:
-    """The constructor checks the recipe and the data, so that mistakes show at once."""
+    """The constructor checks the recipe and the data, so that errors come before any training."""
 
     def __init__(self, run: Run, recipe: Recipe, folder: Path, model: nn.Module) -> None:
         if recipe.batch % run.process.count:
@@ -124,7 +124,7 @@ class Stage:
                     monitor.flush(done)
                     self._check_progress(done, monitor.skipped_in_a_row, had_truth)
                 if saving or stopping:
-                    # Someone who stops an overwrite may want the old run after all.
+                    # If the user interrupts an overwrite, keep the old run.
                     self._save(step, monitor, done, replace=saving and had_truth)
                 if stopping and done < self.length:
                     monitor.print(f"stopped and saved at step {done}: resume the run to continue")
@@ -139,7 +139,7 @@ class Stage:
             batches.close()
 
     def _check_progress(self, done: int, skipped_in_a_row: int, had_truth: bool) -> None:
-        patience = min(_MAX_WASTED_STEPS, self.length)
+        patience = min(_MAX_SKIPPED_STEPS, self.length)
         if skipped_in_a_row >= patience:
             advice = ", or mask the target's NaNs with batch['valid']" if self.run.loss else ""
             raise ValueError(

@@ -40,7 +40,7 @@ class StopRequest:
         if not self._signal:
             self._signal, self._time = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._time > _DUPLICATE_SECONDS:
-            raise KeyboardInterrupt  # asked twice, so do not wait for the step
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the step
 
     def requested(self, process: Process, done: int = 0) -> bool:
         """Whether to stop after `done` steps. Every process must ask, and all get one answer."""

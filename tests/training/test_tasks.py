@@ -53,7 +53,7 @@ def test_any_module_with_the_call_gets_a_gradient_and_a_score(recipe, finish):
     task, batch, losses = first_losses(model, recipe.resolved(fine_tuning=True))
     losses["total"].backward()
     assert model.layers[0].weight.grad.any() and not model.layers[1].running_mean.any()
-    scores, picture = task.assess(model(*views(batch)), batch)
+    scores, picture = task.score_sample(model(*views(batch)), batch)
     assert all(score > 0 for score in scores.values()) and len(picture) == 3
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stereo_accel.inference.pair_check import CoarseSearch, check_pair, halves_match
-from stereo_accel.inference.preprocessing import stretched
+from stereo_accel.inference.preprocessing import stretch_contrast
 
 CROP = ..., slice(180, 308), slice(200, 584)
 
@@ -87,12 +87,12 @@ def test_swapped_cameras_that_converge_are_told_by_the_ground(scene):
 
 def test_dim_views_are_stretched_and_noise_is_not(scene):
     views = scene.left[CROP][None], scene.right[CROP][None]
-    assert stretched(*views)[0] is views[0]
+    assert stretch_contrast(*views)[0] is views[0]
     dim = [view / 40 + 0.1 for view in views]
     dim[0][..., 0, 0] = 1  # a hot pixel
-    assert (stretched(*dim)[1] - views[1]).abs().mean() < 0.05
+    assert (stretch_contrast(*dim)[1] - views[1]).abs().mean() < 0.05
     noise = (0.5 + 0.01 * torch.randn(2, 1, 3, 64, 64)).unbind()
-    assert stretched(*noise)[0] is noise[0]
+    assert stretch_contrast(*noise)[0] is noise[0]
 
 
 def test_the_check_can_be_left_out(scene):

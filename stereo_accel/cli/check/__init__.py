@@ -1,4 +1,4 @@
-"""`check`: proves the kernels on this card, and writes a file for a bug report."""
+"""`check`: tests the kernels on this GPU, and writes a file for a bug report."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from stereo_accel.inference.precision import DTYPES, choose_precision
 from stereo_accel.inference.running import choose_device
 from stereo_accel.kernels.runtime.backend import interpreting, triton_obstacle
 
-MOST_WORKERS = 4  # each holds a CUDA context, and most of their time goes on compiling
+MAX_WORKERS = 4  # each holds a CUDA context, and most of their time goes on compiling
 
 
 def check(
@@ -79,11 +79,11 @@ def check(
                 print(f"  {name}: {found.get('why', 'ok')}", flush=True)
 
     try:
-        workers = min(MOST_WORKERS, os.cpu_count() or 1, len(names))
+        workers = min(MAX_WORKERS, os.cpu_count() or 1, len(names))
         with ThreadPoolExecutor(workers) as pool:  # the longest are last, so they start first
             shares = [names[::-1][index::workers] for index in range(workers)]
             list(pool.map(run, ["accuracy"] * workers, shares))
-        if on_gpu:  # alone on the card
+        if on_gpu:  # one process, so that timings are not disturbed
             passed = [name for name in names if checks[name]["status"] == "ok"]
             run("speed", [name for name in passed if name in MODELS or not small])
         failed = [name for name in names if checks[name]["status"] != "ok"]

@@ -1,4 +1,4 @@
-"""The accuracy rule: against float64, a kernel errs at most twice as much as plain PyTorch."""
+"""The accuracy rule: a kernel's error against float64 is at most twice plain PyTorch's."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ Results = dict[str, Tensor]
 
 
 class Error(NamedTuple):
-    """Norms of one result's errors, as shares of the result's own norm."""
+    """Norms of one result's errors, relative to the result's own norm."""
 
     name: str
     ours: float
@@ -76,7 +76,7 @@ def errors(
 
 @torch.no_grad()
 def randomise(module: nn.Module) -> nn.Module:
-    """Draw the parameters that start at 0 or 1, where they would hide errors."""
+    """Randomise the parameters that start at 0 or 1, where they would hide errors."""
     for name, parameter in module.named_parameters():
         if parameter.dim() == 1 or name.endswith(("beta", "gamma")):
             parameter.add_(0.3 * torch.randn_like(parameter))

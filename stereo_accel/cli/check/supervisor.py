@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 WORKER = [sys.executable, "-m", "stereo_accel.cli.check.worker"]
-SILENCE = 300  # seconds without a word, after which a worker counts as hung
+SILENCE = 300  # seconds without output, after which a worker counts as hung
 
 Report = dict[str, Any]
 
@@ -22,7 +22,7 @@ def supervised(
     """Each check's report, in order. `tuned` receives the choices that tuning makes."""
     pending = list(names)
     while pending:
-        # Choices made in a hurry must not stay in the user's own cache.
+        # These workers tune with a short time limit, so keep them out of the user's cache.
         with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
             worker = subprocess.Popen(
                 [*WORKER, *arguments, *pending],

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stereo_accel.data import GeneratedScenes, Scene
 from stereo_accel.data.crops import Sample
 from stereo_accel.data.decoded import Decoded, read_scene
-from stereo_accel.data.fingerprints import spread
+from stereo_accel.data.fingerprints import evenly_spaced
 from stereo_accel.data.units import check_truth_scale
 from stereo_accel.training.recipe import Recipe
 
@@ -92,7 +92,7 @@ class Task(nn.Module):
         """The unweighted losses, and the model's output."""
         raise NotImplementedError
 
-    def assess(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
+    def score_sample(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
         """Scores for the model's eval-mode output, and a picture of the first crop."""
         raise NotImplementedError
 
@@ -103,7 +103,7 @@ class Task(nn.Module):
     def check_truth(self, scenes: Sequence[Scene]) -> None:
         """Raise if the true disparity in a sample of the scenes has the wrong scale or sign."""
         if not isinstance(scenes, GeneratedScenes):
-            for index in spread(len(scenes), SCENES_CHECKED):
+            for index in evenly_spaced(len(scenes), SCENES_CHECKED):
                 check_truth_scale(read_scene(scenes, index))
 
 

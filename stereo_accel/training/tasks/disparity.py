@@ -12,13 +12,13 @@ from stereo_accel import io, ops
 from stereo_accel.data import Scene
 from stereo_accel.data.crops import DisparityCrops, Sample
 from stereo_accel.data.decoded import read_scene
-from stereo_accel.data.fingerprints import spread
+from stereo_accel.data.fingerprints import evenly_spaced
 from stereo_accel.kernels.runtime.precision import at_least_float32, without_autocast
 from stereo_accel.losses.disparity import level_cross_entropy, peak_loss, smooth_l1
 from stereo_accel.models.disparity.features import STRIDE
 from stereo_accel.models.disparity.network import CostVolumeNetwork, Estimate
 from stereo_accel.models.outputs import disparity_maps
-from stereo_accel.training.initialisation import quick_start_disparity, without_idle_blocks
+from stereo_accel.training.initialisation import quick_start_disparity, without_unused_blocks
 from stereo_accel.training.tasks.base import SCENES_CHECKED, Task, views
 
 _SHARPNESS = 12.0  # turns the cosine of two features into a logit
@@ -44,7 +44,7 @@ class DisparityTask(Task):
         if isinstance(model, CostVolumeNetwork):
             self._check_heads(len(model.loss_weights))
         if recipe.feature_blocks:
-            self.network = without_idle_blocks(model, recipe.feature_blocks)
+            self.network = without_unused_blocks(model, recipe.feature_blocks)
         lowest, highest = (
             recipe.model.get(name, getattr(model, name, default))
             for name, default in (("min_disparity", 0), ("max_disparity", 192))
@@ -96,7 +96,7 @@ class DisparityTask(Task):
         weights = self.head_weights or [1.0] * len(losses)
         return torch.stack([w * x for w, x in zip(weights, losses, strict=True)]).sum()
 
-    def assess(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
+    def score_sample(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
         truth = batch["target"]
         output = self._full_size_maps(output, truth)[-1]
         error = (output - truth).abs()[self.valid(truth)].mean().item()
@@ -111,7 +111,7 @@ class DisparityTask(Task):
         super().check_truth(scenes)
         lowest, highest = self.crops.disparities
         extremes: list[Tensor] = []
-        for index in spread(len(scenes), SCENES_CHECKED):
+        for index in evenly_spaced(len(scenes), SCENES_CHECKED):
             if (truth := (scene := read_scene(scenes, index)).disparity) is None:
                 raise ValueError(f"scene {scene.name} has no ground-truth disparity to learn from")
             if not len(known := truth[truth.isfinite()]):

@@ -28,7 +28,7 @@ _LOSSES = ("mse", "mae", "log_mse", "matching", "vgg", "lpips", "parallax", "adv
 class RestorationTask(Task):
     """Pixel losses are means over both views; VGG and LPIPS are sums of the two views' losses.
 
-    `matching` points cross-view attention at the true match, so it needs scenes with disparity.
+    `matching` supervises cross-view attention with the true match, so it needs true disparity.
     """
 
     internal_losses = ("consistency", "matching")
@@ -89,7 +89,7 @@ class RestorationTask(Task):
             return parallax(self.helpers[name], *output.unbind(1), *target.unbind(1))
         return 2 * self.helpers[name](output.flatten(0, 1), target.flatten(0, 1)).float().mean()
 
-    def assess(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
+    def score_sample(self, output: Any, batch: Sample) -> tuple[dict[str, float], Tensor]:
         output, target = torch.stack(restored_views(output), 1).clamp(0, 1), batch["target"]
         given = F.interpolate(batch["left"], target.shape[-2:])
         picture = torch.cat([given[0], output[0, 0], target[0, 0]], 1).cpu()

@@ -11,7 +11,7 @@ from stereo_accel.data import Scene
 Report = dict[str, Any]
 
 
-class Tally:
+class ScoreTable:
     """Scores by scene, row and metric, and their means over the scenes."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""MarsSQE: stereo JPEG enhancement. The blocks' insides are a reconstruction from the paper."""
+"""MarsSQE: stereo JPEG enhancement. The blocks are reconstructed from the paper."""
 
 from collections.abc import Callable
 from functools import partial
@@ -67,10 +67,10 @@ class MarsSQE(nn.Module):
         return split_views(at_least_float32(images) + self.tail(x), left)
 
     def _dtype(self, images: Tensor) -> torch.dtype:
-        """That of the first layer, or of whatever has taken its place."""
+        """The dtype of `head`, which the user may have replaced."""
         for parameter in self.head.parameters():
             return parameter.dtype
-        return getattr(self.head, "weight", images).dtype  # `DataParallel`'s replicas list none
+        return getattr(self.head, "weight", images).dtype  # a replica has no parameters()
 
 
 class DenseGroup(nn.Module):
@@ -152,7 +152,7 @@ def _merged(
     layers: list[Tensor] | None,
     gains: Tensor | None = None,
 ) -> Tensor:
-    """`layer_by_layer(*parts)`, with no whole concatenation if it has unedited `layers`."""
+    """`layer_by_layer(*parts)`, fused or tiled if `layers` has the unedited layers' parameters."""
     if layers is None or not _fit(parts, layers[0], gains):
         return layer_by_layer(*parts)
     first = parts[0]
@@ -166,10 +166,11 @@ def _merged(
 
 
 def _fit(parts: list[Tensor], weight: Tensor, gains: Tensor | None) -> bool:
-    """Whether the blocks that made `parts` and `gains`, which may be edited, kept their form."""
+    """Whether the kernel takes these shapes and dtypes, which an edited block may have changed."""
     shape, dtype, (outputs, inputs) = parts[0].shape, compute_dtype(parts[0]), weight.shape[:2]
     return (
         len(shape) == 4
+        and 0 not in shape
         and (outputs, inputs) == (shape[1], len(parts) * shape[1])
         and all(part.shape == shape and compute_dtype(part) == dtype for part in parts)
         and (gains is None or gains.shape == (shape[0], inputs))

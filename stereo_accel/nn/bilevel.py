@@ -103,7 +103,8 @@ class AttentionBlock(nn.Module):
     def _fuses(self, x: Tensor) -> bool:
         """Blocks too wide to fuse call their layers, and so still use the attention kernels."""
         name = "PatchAttention" if self.patch else "PixelAttention"
-        return self.channels <= MAX_FUSED_CHANNELS and use_kernel(name, x, dtype=compute_dtype(x))
+        fits = self.channels <= MAX_FUSED_CHANNELS and x.numel() > 0
+        return fits and use_kernel(name, x, dtype=compute_dtype(x))
 
     def _layer_by_layer(self, both: Tensor, apply: Callable[..., Tensor] = _call) -> Tensor:
         x = both.permute(0, 2, 3, 1)

@@ -9,7 +9,7 @@ from stereo_accel.ops import dense_block
 
 
 class ResidualDenseBlock(nn.Module):
-    """3x3 layers that each read all before them, a 1x1 back, and the input.
+    """Densely connected 3x3 convolutions, a 1x1 convolution, and a residual connection.
 
     A call takes `[B, channels, H, W]`, and returns the same shape and layout.
 
@@ -35,11 +35,11 @@ class ResidualDenseBlock(nn.Module):
         self.negative_slope = negative_slope
         self.fuse = nn.Conv2d(channels + layers * growth, channels, 1)
         self._stock = Stock(self, tensors=[name for name, _ in self.named_parameters()])
-        self._stock_slope = negative_slope  # any other is an edit
+        self._stock_slope = negative_slope  # changing it turns the fused path off
 
     @property
     def negative_slope(self) -> float:
-        """That of `activation`, which setting this replaces."""
+        """The slope of `activation`. Setting it replaces `activation`."""
         return getattr(self.activation, "negative_slope", 0.0)
 
     @negative_slope.setter

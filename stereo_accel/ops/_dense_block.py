@@ -48,7 +48,7 @@ def dense_block(
     check_types(x, weights, biases)
     if slope < 0:
         raise ValueError(f"negative_slope must not be negative, got {negative_slope}")
-    if use_kernel("dense_block", x):
+    if x.numel() and use_kernel("dense_block", x):
         return op.dense_block(x, weights, biases, slope, wants_gradient(x, *weights, *biases))[0]
     check_shapes(x, weights, biases)
     if x.is_cpu:

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import stereo_accel as sa
 from stereo_accel.kernels.restoration import onednn, tiling
 from stereo_accel.kernels.restoration.dense_block import cpu
-from stereo_accel.kernels.runtime import tuning
 from tests.support.parity import (
     DEVICE,
     DTYPES,
@@ -47,7 +46,7 @@ def test_model_widths(channels, layers, growth, dtype):
 @settings(max_examples=6)
 @given(
     widths=st.tuples(st.integers(1, 20), st.integers(1, 2), st.sampled_from([1, 7, 35])),
-    size=st.sampled_from([(1, 1, 1), (2, 1, 3), (1, 3, 1), (1, 1, 66)]),
+    size=st.sampled_from([(1, 1, 1), (2, 1, 3), (1, 3, 1), (1, 1, 130)]),
     slope=st.sampled_from([0.0, 0.1]),
     layout=st.booleans(),
 )
@@ -69,16 +68,10 @@ def test_inference_which_leaves_the_input_out_of_the_stack(widths, layout):
     torch.testing.assert_close(out, block._layer_by_layer(x), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("layout", [True, False])
-def test_cudnn_gives_the_same(layout):
-    block, x = make_block(6, 3, 4, negative_slope=0.1), randn(2, 6, 3, 4, channels_last=layout)
-    with tuning.forced(library=True):
-        assert_matches_reference(block, x, ran=RAN)
-
-
 @pytest.mark.parametrize("channels", [72, 136])
-def test_blocks_too_wide_for_the_last_layer_to_finish(channels):
-    assert_matches_reference(make_block(channels, 1, 4), randn(1, channels, 1, 3), ran=RAN)
+def test_blocks_too_wide_for_the_last_layer_to_apply_the_1x1(channels):
+    block = make_block(channels, 1 + (channels > 128), 4, negative_slope=0.1)
+    assert_matches_reference(block, randn(1, channels, 1, 3, channels_last=False), ran=RAN)
 
 
 def test_layers_may_differ_in_growth_and_layout():

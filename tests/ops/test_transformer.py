@@ -2,13 +2,17 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import stereo_accel as sa
 from stereo_accel.kernels.attention.transformer import op
+from stereo_accel.kernels.attention.transformer.kernels import _gelu
 from stereo_accel.kernels.restoration import onednn, tiling
 from stereo_accel.nn import bilevel
 from stereo_accel.nn.bilevel import AttentionBlock
 from tests.support.parity import (
+    DEVICE,
     DTYPES,
     assert_matches_reference,
     outputs_and_gradients,
@@ -34,6 +38,29 @@ def test_block(shape, patch, cross, dtype):
 def test_modules_under_autocast(module, autocast):
     views = [randn(1, 12, 2, 5, channels_last=False) for _ in range(2)]
     assert_matches_reference(randomised(module(12)), *views, ran=BLOCK, autocast=autocast)
+
+
+@triton.jit
+def apply_gelu(x, value, slope, dtype: tl.constexpr):
+    index = tl.arange(0, 1024)
+    results = _gelu(tl.load(x + index), dtype)
+    tl.store(value + index, results[0])
+    tl.store(slope + index, results[1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(tl.bfloat16, 1.4e-4), (tl.float16, 1e-6), (tl.float32, 3e-7)]
+)
+def test_gelu_and_its_derivative(dtype, error):
+    x = torch.cat([torch.linspace(-8, 8, 1020), torch.tensor([-1e4, -50, 50, 1e4])]).to(DEVICE)
+    value, slope = torch.empty_like(x), torch.empty_like(x)
+    apply_gelu[(1,)](x, value, slope, dtype)
+    x = x.double().requires_grad_()
+    exact = torch.nn.functional.gelu(x)
+    torch.testing.assert_close(value.double(), exact, atol=error, rtol=1e-7)
+    torch.testing.assert_close(
+        slope.double(), *torch.autograd.grad(exact.sum(), x), atol=error, rtol=0
+    )
 
 
 def test_blocks_too_wide_to_fuse_still_use_the_attention_kernels():

@@ -181,9 +181,11 @@ def partial_layer_gradients(
     )
 
 
-def split_pixels(pixels: int, block: int, jobs: int, device: torch.device) -> tuple[int, int]:
+def split_pixels(
+    pixels: int, block: int, jobs: int, device: torch.device, per_multiprocessor: int = 2
+) -> tuple[int, int]:
     """The number and length of the runs that fill the GPU when each run has `jobs` programs."""
-    wanted = max(2, 2 * multiprocessors(device) // jobs)
+    wanted = max(2, per_multiprocessor * multiprocessors(device) // jobs)
     run = max(1, cdiv(pixels, wanted * block)) * block
     return cdiv(pixels, run), run
 

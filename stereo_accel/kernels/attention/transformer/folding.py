@@ -4,8 +4,8 @@ A LayerNorm's scale and shift move into the layer after it. With one head, the k
 onto the query (its bias shifts every score of a query alike), and the value projection commutes
 with the softmax average. Both keys and values are then the normalised pixels themselves.
 
-Each direction is one launch, as this runs in every call: an optimiser may change a parameter
-without leaving a trace, so nothing can be kept.
+Each direction is one launch, because it runs in every call. The result cannot be cached: fused
+optimisers change a parameter without increasing its version counter.
 """
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stereo_accel.kernels.attention.transformer import shapes
 from stereo_accel.kernels.runtime.launch import Tile, cdiv, side, triton_kernel
-from stereo_accel.kernels.runtime.recording import recorded
+from stereo_accel.kernels.tiles.pointwise import load_matrix, store_columns
 
 QUERY, OUT, WIDEN, NARROW, EXPANSION = map(
     tl.constexpr, (shapes.QUERY, shapes.OUT, shapes.WIDEN, shapes.NARROW, shapes.EXPANSION)
@@ -23,27 +23,21 @@ QUERY, OUT, WIDEN, NARROW, EXPANSION = map(
 STRIP = tl.constexpr(16)  # the rows or columns that a program owns
 
 
-def fold(parameters: list[Tensor], matrices: Tensor, biases: Tensor) -> None:
-    _fold(parameters=_dense(parameters), matrices=matrices, biases=biases, C=biases.shape[1])
+def fold(parameters: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    norm, channels = parameters[0], parameters[0].shape[0]
+    matrices = norm.new_empty((shapes.MATRICES, channels, channels), dtype=dtype)
+    biases = norm.new_empty((shapes.BIASES, channels), dtype=torch.float32)
+    dense = tuple([parameter.contiguous() for parameter in parameters])
+    _fold(parameters=dense, matrices=matrices, biases=biases, C=channels)
+    return matrices, biases
 
 
-@recorded
-def unfold(d_layers: Tensor, d_mlp: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+def unfold(d_layers: Tensor, d_mlp: Tensor, parameters: list[Tensor]) -> tuple[Tensor, ...]:
     """The gradients of `parameters`, from the folded layers': each a matrix and then its bias."""
-    dense = _dense(parameters)
-    gradients = [torch.empty_like(parameter) for parameter in dense]
-    _unfold(
-        parameters=dense,
-        d_layers=d_layers,
-        d_mlp=d_mlp,
-        gradients=tuple(gradients),
-        C=d_layers.shape[2],
-    )
-    return gradients
-
-
-def _dense(parameters: list[Tensor]) -> tuple[Tensor, ...]:
-    return tuple([parameter.contiguous() for parameter in parameters])
+    dense = tuple([parameter.contiguous() for parameter in parameters])
+    out = tuple(map(torch.empty_like, dense))
+    _unfold(parameters=dense, d_layers=d_layers, d_mlp=d_mlp, gradients=out, C=d_layers.shape[2])
+    return out
 
 
 def _options(C: int) -> list[Tile]:
@@ -63,21 +57,7 @@ def _vector(base: tl.tensor, index: tl.tensor, LENGTH: tl.constexpr) -> tl.tenso
 def _block(
     base: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    inside = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
-    return tl.load(base + rows[:, None] * COLUMNS + columns[None, :], inside, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _store_block(
-    base: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    values: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    inside = (rows < ROWS)[:, None] & (columns < COLUMNS)[None, :]
-    tl.store(base + rows[:, None] * COLUMNS + columns[None, :], values, inside)
+    return load_matrix(base, rows, columns, ROWS, COLUMNS).to(tl.float32)
 
 
 @triton.jit
@@ -129,19 +109,19 @@ def _fold(parameters: tl.tuple, matrices: tl.tensor, biases: tl.tensor, C: tl.co
         matrix, bias = _after_norm(value, inner, norm1, C, C)
         output += _product(to_out, matrix)
         output_bias += tl.sum(to_out * bias[None, :], 1)
-    _store_block(matrices + QUERY * C * C, rows, c, scoring, C, C)
+    store_columns(matrices + QUERY * C * C, (rows, rows < C), c, scoring, C, C)
     tl.store(biases + QUERY * C + rows, scoring_bias, rows < C)
-    _store_block(matrices + OUT * C * C, rows, c, output, C, C)
+    store_columns(matrices + OUT * C * C, (rows, rows < C), c, output, C, C)
     tl.store(biases + OUT * C + rows, output_bias, rows < C)
 
     for part in range(EXPANSION):
         layer = (widen[0] + part * C * C, widen[1] + part * C)
         matrix, bias = _after_norm(layer, rows, norm2, C, C)
-        _store_block(matrices + (WIDEN + part) * C * C, rows, c, matrix, C, C)
+        store_columns(matrices + (WIDEN + part) * C * C, (rows, rows < C), c, matrix, C, C)
         tl.store(biases + (WIDEN + part) * C + rows, bias, rows < C)
         # The narrowing layer is only cast, so it may be taken in any shape.
         matrix = _block(narrow[0] + part * C * C, rows, c, C, C)
-        _store_block(matrices + (NARROW + part) * C * C, rows, c, matrix, C, C)
+        store_columns(matrices + (NARROW + part) * C * C, (rows, rows < C), c, matrix, C, C)
     tl.store(biases + NARROW * C + rows, _vector(narrow[1], rows, C), rows < C)
 
 
@@ -160,7 +140,8 @@ def _before_norm(
 ) -> tl.tuple:
     """Go back through `_after_norm` for one block: store into `d_layer`, and add to `d_norm`."""
     scale, shift = _vector(norm[0], columns, C)[None, :], _vector(norm[1], columns, C)[None, :]
-    _store_block(d_layer[0], rows, columns, d_matrix * scale + d_bias[:, None] * shift, ROWS, C)
+    d_weight = d_matrix * scale + d_bias[:, None] * shift
+    store_columns(d_layer[0], (rows, rows < ROWS), columns, d_weight, C, C)
     tl.store(d_layer[1] + rows, d_bias, (rows < ROWS) & (tl.program_id(0) == 0))
     matrix = _block(layer[0], rows, columns, ROWS, C)
     return d_norm[0] + matrix * d_matrix, d_norm[1] + matrix * d_bias[:, None]
@@ -216,7 +197,7 @@ def _unfold(
         matrix, bias = _after_norm(value, rows, norm1, C, C)
         d_matrix = _product(_block(d_output, columns, c, C, C), tl.trans(matrix))
         d_matrix += _vector(d_output + C * C, columns, C)[:, None] * bias[None, :]
-        _store_block(d_out[0], columns, rows, d_matrix, C, C)
+        store_columns(d_out[0], (columns, columns < C), rows, d_matrix, C, C)
     _store_norm(d_norm1, columns, sums, C)
     tl.store(d_out[1] + columns, _vector(d_output + C * C, columns, C), columns < C)
 
@@ -229,6 +210,6 @@ def _unfold(
         d_bias = _vector(d_mlp + HIDDEN * C, rows, HIDDEN)
         sums = _before_norm(sums, d_matrix, d_bias, widen, d_widen, norm2, rows, columns, HIDDEN, C)
         d_matrix = _block(narrowing, columns, rows, C, HIDDEN)
-        _store_block(d_narrow[0], columns, rows, d_matrix, C, HIDDEN)
+        store_columns(d_narrow[0], (columns, columns < C), rows, d_matrix, HIDDEN, HIDDEN)
     _store_norm(d_norm2, columns, sums, C)
     tl.store(d_narrow[1] + columns, _vector(narrowing + HIDDEN * C, columns, C), columns < C)

@@ -1,6 +1,7 @@
 """The fused kernels of MarsSQE's attention block, on dense `[B, H, W, C]` tensors.
 
-Patches are read in place, and the MLP's hidden layer stays in registers in both passes.
+Patches are read in place, and the MLP's hidden layer stays in registers in both passes. `normal` is
+the input after a LayerNorm with no scale and shift, and `average` is attention's output.
 """
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stereo_accel.kernels.attention import passes as attention
-from stereo_accel.kernels.attention.transformer import shapes
+from stereo_accel.kernels.attention.transformer import folding, shapes
 from stereo_accel.kernels.attention.transformer.folding import EXPANSION, NARROW, OUT, QUERY, WIDEN
 from stereo_accel.kernels.pointwise.kernels import (
     Stream,
@@ -18,20 +19,26 @@ from stereo_accel.kernels.pointwise.kernels import (
     project_backward,
     split_pixels,
 )
-from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, triton_kernel
+from stereo_accel.kernels.runtime.card import card_of
+from stereo_accel.kernels.runtime.launch import Tile, Unaligned, cdiv, side, tiles_of, triton_kernel
 from stereo_accel.kernels.runtime.precision import dot_precision
 from stereo_accel.kernels.runtime.recording import recorded
-from stereo_accel.kernels.tiles.attention import attend, find_tile, store_attention_gradient, tokens
+from stereo_accel.kernels.tiles.attention import (
+    attend,
+    find_tile,
+    store_attention_gradient,
+    token_tile,
+)
 from stereo_accel.kernels.tiles.pointwise import (
-    add_outer_products,
-    linear,
-    linear_backward,
+    find_layer,
     load_matrix,
     load_tile,
     load_vector,
     no_outer_products,
     normalise,
     normalise_backward,
+    pixel_tile,
+    some_outputs,
     store_columns,
     store_outer_products,
     store_tile,
@@ -39,40 +46,45 @@ from stereo_accel.kernels.tiles.pointwise import (
 
 EPS = tl.constexpr(shapes.EPS)
 RUN_MULTIPLE = 64  # every tile of `_mlp_gradients` divides it
+MLP_TILE = ("BLOCK", "CHUNK", "num_warps", "num_stages")
 
 
+@recorded
 def forward(
     x: Tensor,
     normal: Tensor | None,
-    matrices: Tensor,
-    biases: Tensor,
+    parameters: list[Tensor],
     patch: int,
     cross: bool,
-    *,
-    out: Tensor,
-    normal_out: Tensor | None,
-    average: Tensor | None,
-    logsumexp: Tensor | None,
-) -> None:
-    """Fill those of the last four that are given. `normal` is `x` normalised, if that is known."""
+    dtype: torch.dtype,
+    followed: bool,
+    training: bool,
+) -> list[Tensor]:
+    x, precision = x.contiguous(), dot_precision(dtype)
     batch, height, width, channels = x.shape
-    precision = dot_precision(matrices.dtype)
+    matrices, biases = folding.fold(parameters, dtype)
     if normal is None:
-        normal = torch.empty_like(x, dtype=matrices.dtype)
+        normal = x.new_empty(x.shape, dtype=dtype)
         project(x, shapes.EPS, precision, normal=normal)
+    out = x.new_empty(x.shape)
+    normal_out = x.new_empty(x.shape, dtype=dtype) if followed else None
+    average = x.new_empty(x.shape, dtype=dtype) if training else None
+    logsumexp = x.new_empty(x.shape[:3], dtype=torch.float32) if training else None
     _forward(
         x=x, normal=normal, matrices=matrices, biases=biases, out=out, normal_out=normal_out,
         average_out=average, logsumexp=logsumexp,
         height=height, width=width, half=batch // 2 * height * width,
         C=channels, PATCH=patch, VIEWS=1 + cross, PRECISION=precision,
     )  # fmt: skip
+    kept = [matrices, biases, average, logsumexp] if training else []
+    return [tensor for tensor in (out, normal_out, *kept) if tensor is not None]
 
 
 @recorded
 def backward(
-    grad: Tensor, x: Tensor, kept: list[Tensor], patch: int, cross: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of `x`, and by runs of pixels those of the two C x C layers and of the MLP."""
+    grad: Tensor, x: Tensor, parameters: list[Tensor], kept: list[Tensor], patch: int, cross: bool
+) -> list[Tensor]:
+    grad, x = grad.contiguous(), x.contiguous()
     matrices, biases, average, logsumexp = kept
     channels = x.shape[3]
     pixels, precision = x.numel() // channels, dot_precision(average.dtype)
@@ -86,7 +98,8 @@ def backward(
     )  # fmt: skip
 
     hidden = shapes.EXPANSION * channels
-    runs, run = split_pixels(pixels, RUN_MULTIPLE, cdiv(hidden, 64), x.device)
+    resident = 3 if card_of(x.device).arch == 90 and channels <= 64 else 2
+    runs, run = split_pixels(pixels, RUN_MULTIPLE, cdiv(hidden, 64), x.device, resident)
     partial = biases.new_empty((runs, 2 * hidden * channels + hidden + channels))
     _mlp_gradients(
         normal2=normal2, grad=grad, matrices=matrices, biases=biases, partial=partial,
@@ -108,55 +121,57 @@ def backward(
     runs, _ = split_pixels(pixels, RUN_MULTIPLE, 2, x.device)
     d_layers = biases.new_empty((runs, 1, 2, channels + 1, channels))
     partial_layer_gradients((d_query, d_y), (normal, average), d_layers, precision)
-    return d_x, d_layers, partial
+    return [d_x, *folding.unfold(d_layers.sum((0, 1)), partial.sum(0), parameters)]
 
 
 @triton.jit
-def _gelu(x: tl.tensor) -> tl.tuple:
-    """GELU and its derivative, from one exponential.
+def _gelu(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """GELU and its derivative, for a result that will be rounded to `dtype`.
 
-    The normal distribution's tail is Abramowitz and Stegun's formula 26.2.17, which is good to
-    7.5e-8 and takes about half the instructions of `erf`.
+    The normal distribution's tail is 2 to the power of a polynomial in |x|, which takes a third of
+    the instructions of `erf`. Each polynomial is a minimax fit. Before rounding, the absolute
+    error is at most 1.4e-4 for bfloat16, 7e-7 for float16, and 2.1e-8 for float32.
     """
-    density = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
-    t = tl.fdiv(tl.full(x.shape, 1.0, tl.float32), 1 + 0.2316419 * tl.abs(x))
-    series = 0.319381530 + t * (
-        -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
-    )
-    tail = density * t * series
-    cumulative = tl.where(x > 0, 1 - tail, tail)
-    return x * cumulative, cumulative + x * density
+    a = tl.abs(x)
+    if dtype == tl.bfloat16:
+        p = (-0.03000567 * a - 0.48125015) * a - 1.1454323
+    elif dtype == tl.float16:
+        p = (((-5.0288515e-4 * a + 7.3007543e-3) * a - 0.052388192) * a - 0.4593681) * a - 1.1510702
+    else:
+        p = ((-2.3350472e-6 * a + 3.3738833e-5) * a - 1.612979e-4) * a - 1.9169564e-4
+        p = (((p * a + 7.1268575e-3) * a - 0.05253361) * a - 0.45919828) * a - 1.151106
+    tail = tl.exp2(p * a - 1)
+    density = tl.exp2(-0.7213475204444817 * x * x - 1.3257480647361595)
+    slope_on_the_left = tail - a * density
+    return tl.maximum(x, 0.0) - a * tail, tl.where(x > 0, 1 - slope_on_the_left, slope_on_the_left)
 
 
 @triton.jit
-def _load_chunk(
-    matrices: tl.tensor, biases: tl.tensor, hidden: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """The MLP's parameters for some of its hidden channels."""
+def _load_mlp(matrices: tl.tensor, hidden: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The MLP's two matrices, for some of its hidden channels."""
     c = tl.arange(0, side(C))
-    return (
-        load_matrix(matrices + WIDEN * C * C, hidden, c, EXPANSION * C, C),
-        load_vector(biases + WIDEN * C, hidden, EXPANSION * C),
-        load_matrix(matrices + NARROW * C * C, c, hidden, C, EXPANSION * C),
-    )
+    widen = load_matrix(matrices + WIDEN * C * C, hidden, c, EXPANSION * C, C)
+    return widen, load_matrix(matrices + NARROW * C * C, c, hidden, C, EXPANSION * C)
 
 
 @triton.jit
-def _activate(normal: tl.tensor, chunk: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
-    return _gelu(tl.dot(normal, tl.trans(chunk[0]), input_precision=PRECISION) + chunk[1])
+def _load_hidden_bias(biases: tl.tensor, hidden: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Loops call this a step early, as Triton does not pipeline so small a load."""
+    return load_vector(biases + WIDEN * C, hidden, EXPANSION * C)
 
 
-def _forward_tiles(normal: Tensor, C: int, arch: int) -> list[Tile]:
-    def tile(block: int, keys: int, warps: int, stages: int) -> Tile:
-        return {"BLOCK": block, "KEYS": keys, "CHUNK": 32, "num_warps": warps, "num_stages": stages}
-
+def _forward_tiles(normal: Tensor, C: int, PATCH: int, arch: int) -> list[Tile]:
+    names = ("BLOCK", "KEYS", "CHUNK", "num_warps", "num_stages")
     if normal.element_size() == 4:
-        return [tile(32, 32, 4, 2), tile(64, 32, 4, 2)] if C <= 64 else [tile(16, 32, 4, 1)]
+        rows = [(32, 32, 32, 4, 2), (64, 32, 32, 4, 2)] if C <= 64 else [(16, 32, 32, 4, 1)]
+        return tiles_of(names, *rows)
     if C > 64:
-        return [tile(64, 32, 4, 2), tile(128, 64, 8, 2)]
-    # Each leaves a multiprocessor 12 or 16 warps. Before sm_90, 64 keys may spill a little.
-    tiles = [tile(64, 64, 4, 3) | {"maxnreg": 168}, tile(128, 64, 8, 3) | {"maxnreg": 128}]
-    return tiles if arch == 90 else [tiles[0] | {"KEYS": 32}, *tiles]
+        return tiles_of(names, (64, 32, 32, 4, 2), (128, 64, 32, 8, 2))
+    short, tall, few_warps = tiles_of(
+        names, (64, 32, 32, 4, 3), (128, 32, 32, 8, 3), (128, 32, 16 if PATCH else 32, 4, 3)
+    )
+    short["maxnreg"], tall["maxnreg"] = 168, 128  # for 12 or 16 warps on a multiprocessor
+    return {90: [tall, short | {"KEYS": 64}], 80: [few_warps, short]}.get(arch, [short, few_warps])
 
 
 @triton_kernel(
@@ -185,39 +200,43 @@ def _forward(
     CHUNK: tl.constexpr,
 ) -> None:
     origin, span, first, view = find_tile(height, width, VIEWS, PATCH, BLOCK)
-    at = tokens(origin + view * half, span, first, PATCH, BLOCK)
+    base, offsets, real, _ = token_tile(origin + view * half, span, first, PATCH, BLOCK)
+    at = (offsets, real)
     dtype = normal.dtype.element_ty
-    query = linear(load_tile(normal, at, C), matrices, biases, QUERY, C, PRECISION).to(dtype)
+    c, hidden = tl.arange(0, side(C)), tl.arange(0, CHUNK)
+    to_query = find_layer(matrices, biases, QUERY, C, False)
+    to_out = find_layer(matrices, biases, OUT, C, False)
+    query = some_outputs(load_tile(normal + base * C, at, C), to_query, c, C, PRECISION)
     average, normaliser = attend(
-        query, normal, None, origin + (VIEWS - 1 - view) * half, span, first,
+        query.to(dtype), normal, None, origin + (VIEWS - 1 - view) * half, span, first,
         C**-0.5, C, PATCH, KEYS, PRECISION, C, C, C,
     )  # fmt: skip
     if average_out is not None:
-        store_tile(average_out, at, average, C)
-        tl.store(logsumexp + at[0], normaliser, at[1])
-    y = linear(average, matrices, biases, OUT, C, PRECISION) + load_tile(x, at, C)
+        store_tile(average_out + base * C, at, average, C)
+        tl.store(logsumexp + base + offsets, normaliser, real)
+    residual, bias = load_tile(x + base * C, at, C), _load_hidden_bias(biases, hidden, C)
+    y = some_outputs(average, to_out, c, C, PRECISION) + residual
     normal2 = normalise(y, C, EPS)[0].to(dtype)
-    y += load_vector(biases + NARROW * C, tl.arange(0, side(C)), C)
+    y += load_vector(biases + NARROW * C, c, C)
     for start in range(0, EXPANSION * C, CHUNK):
-        chunk = _load_chunk(matrices, biases, start + tl.arange(0, CHUNK), C)
-        hidden = _activate(normal2, chunk, PRECISION)[0].to(dtype)
-        y = tl.dot(hidden, tl.trans(chunk[2]), y, input_precision=PRECISION)
+        widen, narrow = _load_mlp(matrices, start + hidden, C)
+        widened = tl.dot(normal2, widen.T, None, PRECISION) + bias
+        bias = _load_hidden_bias(biases, start + CHUNK + hidden, C)
+        y = tl.dot(_gelu(widened, dtype)[0].to(dtype), narrow.T, y, PRECISION)
     y = y.to(out.dtype.element_ty)
-    store_tile(out, at, y, C)
-    if normal_out is not None:  # of `y` as rounded, which the backward pass will start from
-        store_tile(normal_out, at, normalise(y.to(tl.float32), C, EPS)[0], C)
+    store_tile(out + base * C, at, y, C)
+    if normal_out is not None:  # normalise the rounded `y`, as the backward pass will
+        store_tile(normal_out + base * C, at, normalise(y.to(tl.float32), C, EPS)[0], C)
 
 
-def _backward_tiles(average: Tensor, C: int) -> list[Tile]:
+def _backward_tiles(average: Tensor, C: int, arch: int) -> list[Tile]:
     """Where registers allow, a warp owns 16 pixels, and chained products stay within it."""
-
-    def tile(block: int, chunk: int, stages: int) -> Tile:
-        warps = max(block // 16, 4)
-        return {"BLOCK": block, "CHUNK": chunk, "num_warps": warps, "num_stages": stages}
-
     if average.element_size() == 4:
-        return [tile(16, 32, 1), tile(32, 32, 1)]
-    return [tile(64, 32, 2), tile(64, 64, 2)] if C <= 64 else [tile(32, 32, 2), tile(128, 32, 2)]
+        return tiles_of(MLP_TILE, (16, 32, 4, 1), (32, 32, 4, 1))
+    if C > 64:
+        return tiles_of(MLP_TILE, (32, 32, 4, 2), (128, 32, 8, 2))
+    tiles = tiles_of(MLP_TILE, (64, 32, 4, 3), (64, 64, 4, 2))
+    return [tiles[0] | {"maxnreg": 168}, *tiles] if arch == 90 else tiles
 
 
 @triton_kernel(
@@ -243,43 +262,47 @@ def _backward_to_attention(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Recompute all but attention, and go back through the MLP and the output projection."""
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    """Recompute everything but attention, and go back through the MLP and the output projection."""
+    at = pixel_tile(tl.program_id(0) * 0, tl.program_id(0).to(tl.int64) * BLOCK, pixels, BLOCK)
     dtype = average.dtype.element_ty
-    at = (index, index < pixels)
-    y = load_tile(x, at, C).to(tl.float32)
+    c, hidden = tl.arange(0, side(C)), tl.arange(0, CHUNK)
+    # Loads come first, as the compiler cannot move one ahead of a store.
+    y, attended = load_tile(x, at, C).to(tl.float32), load_tile(average, at, C)
+    d_out, bias = load_tile(grad, at, C).to(dtype), _load_hidden_bias(biases, hidden, C)
+    SMALL: tl.constexpr = C <= 64 and dtype != tl.float32  # larger matrices are loaded when used
+    to_query = find_layer(matrices, biases, QUERY, C, SMALL)
+    to_out = find_layer(matrices, biases, OUT, C, SMALL)
     normal = normalise(y, C, EPS)[0].to(dtype)
     store_tile(normal_out, at, normal, C)
-    store_tile(query_out, at, linear(normal, matrices, biases, QUERY, C, PRECISION), C)
-    y += linear(load_tile(average, at, C), matrices, biases, OUT, C, PRECISION)
+    store_tile(query_out, at, some_outputs(normal, to_query, c, C, PRECISION), C)
+    y += some_outputs(attended, to_out, c, C, PRECISION)
     normal2, inverse_deviation = normalise(y, C, EPS)
     normal2 = normal2.to(dtype)
     store_tile(normal2_out, at, normal2, C)
 
-    d_out = load_tile(grad, at, C).to(dtype)
     d_normal2 = tl.full((BLOCK, side(C)), 0.0, tl.float32)
     for start in range(0, EXPANSION * C, CHUNK):
-        chunk = _load_chunk(matrices, biases, start + tl.arange(0, CHUNK), C)
-        slope = _activate(normal2, chunk, PRECISION)[1]
-        d_hidden = (tl.dot(d_out, chunk[2], input_precision=PRECISION) * slope).to(dtype)
-        d_normal2 = tl.dot(d_hidden, chunk[0], d_normal2, input_precision=PRECISION)
-    d = normalise_backward(d_normal2, normal2, inverse_deviation, C) + load_tile(grad, at, C)
+        widen, narrow = _load_mlp(matrices, start + hidden, C)
+        widened = tl.dot(normal2, widen.T, None, PRECISION) + bias
+        bias = _load_hidden_bias(biases, start + CHUNK + hidden, C)
+        d_hidden = tl.dot(d_out, narrow, None, PRECISION) * _gelu(widened, dtype)[1]
+        d_normal2 = tl.dot(d_hidden.to(dtype), widen, d_normal2, PRECISION)
+    d, attended = load_tile(grad, at, C), load_tile(average, at, C)
+    matrix = load_matrix(matrices + OUT * C * C, c, c, C, C)
+    d += normalise_backward(d_normal2, normal2, inverse_deviation, C)
     store_tile(d_y, at, d, C)
-    d = linear_backward(d, matrices, OUT, C, PRECISION)
-    store_attention_gradient(d, load_tile(average, at, C), d_average, delta, at, C)
+    d = tl.dot(d.to(dtype), matrix, None, PRECISION)
+    store_attention_gradient(d, attended, d_average, delta, at, C)
 
 
 def _gradient_tiles(normal2: Tensor, C: int, arch: int) -> list[Tile]:
-    def tile(block: int, chunk: int, warps: int, stages: int) -> Tile:
-        return {"BLOCK": block, "CHUNK": chunk, "num_warps": warps, "num_stages": stages}
-
     if normal2.element_size() == 4:
-        return [tile(16, 16, 4, 1), tile(16, 32, 4, 1)] if C <= 64 else [tile(16, 16, 8, 1)]
+        rows = [(16, 16, 4, 1), (16, 32, 4, 1)] if C <= 64 else [(16, 16, 8, 1)]
+        return tiles_of(MLP_TILE, *rows)
     if C > 64:
-        return [tile(32, 32, 8, 2), tile(64, 32, 8, 2)]
-    # Only sm_90's products read their operands from shared memory, which leaves room for 64.
-    default = tile(64, 64, 8, 2) if arch == 90 and C > 32 else tile(64, 32, 4, 2)
-    return [default, tile(64, 64, 4, 2)]
+        return tiles_of(MLP_TILE, (32, 32, 8, 2), (64, 32, 8, 2))
+    short, tall = tiles_of(MLP_TILE, (32, 64, 4, 3), (64, 64, 4, 3))
+    return [short | {"maxnreg": 168}, tall] if arch == 90 else [short, short | {"BLOCK": 16}]
 
 
 @triton_kernel(
@@ -300,28 +323,34 @@ def _mlp_gradients(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Both MLP layers' gradients for one chunk of hidden channels, over one run of pixels."""
+    """Both MLP layers' gradients for one chunk of hidden channels, over one run of pixels.
+
+    The hidden layer is computed transposed, as `[CHUNK, BLOCK]`. It is then the left operand of
+    both weight gradients' products, and never leaves the registers.
+    """
     HIDDEN: tl.constexpr = EXPANSION * C
     CHUNKS: tl.constexpr = (HIDDEN + CHUNK - 1) // CHUNK
-    part, hidden = (
-        tl.program_id(0) // CHUNKS,
-        tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK),
-    )
-    chunk = _load_chunk(matrices, biases, hidden, C)
+    part, c = tl.program_id(0) // CHUNKS, tl.arange(0, side(C))
+    hidden = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
+    widen, narrow = _load_mlp(matrices, hidden, C)
+    bias = _load_hidden_bias(biases, hidden, C)
     dtype = normal2.dtype.element_ty
-    d_widen, d_narrow = no_outer_products(CHUNK, side(C)), no_outer_products(side(C), CHUNK)
+    d_widen, d_widen_bias = no_outer_products(CHUNK, side(C))
+    d_narrow, d_narrow_bias = d_widen, no_outer_products(side(C), CHUNK)[1]
+    ones = tl.full((BLOCK, 16), 1.0, dtype)  # sums over pixels stay on the tensor cores
     for start in range(part * run, tl.minimum(part * run + run, pixels), BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        at = (index, index < pixels)
+        at = pixel_tile(part * 0, start, pixels, BLOCK)
         normal, d_out = load_tile(normal2, at, C), load_tile(grad, at, C).to(dtype)
-        activation, slope = _activate(normal, chunk, PRECISION)
-        d_hidden = (tl.dot(d_out, chunk[2], input_precision=PRECISION) * slope).to(dtype)
-        d_widen = add_outer_products(d_widen, d_hidden, normal, PRECISION)
-        d_narrow = add_outer_products(d_narrow, d_out, activation.to(dtype), PRECISION)
-    c = tl.arange(0, side(C))
+        widened = tl.dot(widen, tl.trans(normal), None, PRECISION) + tl.trans(bias)
+        activation, slope = _gelu(widened, dtype)
+        d_hidden = (tl.dot(tl.trans(narrow), tl.trans(d_out), None, PRECISION) * slope).to(dtype)
+        d_narrow = tl.dot(activation.to(dtype), d_out, d_narrow, PRECISION)
+        d_widen = tl.dot(d_hidden, normal, d_widen, PRECISION)
+        d_widen_bias = tl.dot(d_hidden, ones, d_widen_bias, PRECISION)
+        d_narrow_bias = tl.dot(tl.trans(d_out), ones, d_narrow_bias, PRECISION)
     partial += part * (2 * HIDDEN * C + HIDDEN + C)
-    store_outer_products(partial, d_widen, hidden, c, HIDDEN, C)
+    store_outer_products(partial, (d_widen, d_widen_bias), hidden, c, HIDDEN, C)
     partial += HIDDEN * (C + 1)
-    store_columns(partial, (c, c < C), hidden, d_narrow[0], HIDDEN, HIDDEN)
+    store_columns(partial, (c, c < C), hidden, tl.trans(d_narrow), HIDDEN, HIDDEN)
     if tl.program_id(0) % CHUNKS == 0:  # every chunk finds the narrowing bias's whole gradient
-        tl.store(partial + C * HIDDEN + c, tl.sum(d_narrow[1], 1) / 16, c < C)
+        tl.store(partial + C * HIDDEN + c, tl.sum(d_narrow_bias, 1) / 16, c < C)

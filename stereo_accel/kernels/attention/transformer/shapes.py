@@ -1,4 +1,4 @@
-"""The constants of an attention block, and where its folded layers lie.
+"""The constants of an attention block, and the layout of its folded layers.
 
 Folded layers are two tensors. `matrices` is `[MATRICES, C, C]` in the dtype to compute in, and
 `biases` is `[BIASES, C]` in float32. Each layer starts at its own index of both.

@@ -23,17 +23,17 @@ def dense_block(
     block: Callable[[Tensor], Tensor] = partial(
         reference.dense_block, weights=weights, biases=biases, negative_slope=negative_slope
     )
-    # Not in half precision, where sums by source would be rounded once for each source.
+    # Not in half precision, where `_BySlice` would round each partial sum.
     convolving = worth_convolving(x)
     if convolving and not wants_gradient(x, *weights, *biases):
-        block = _BySource(weights, biases, negative_slope)
+        block = _BySlice(weights, biases, negative_slope)
     if worth_tiling(x, *weights, *biases):
         return in_tiles(block, [x], TILE_SIDE, TILE_SIDE, halo=len(weights) - 1, images=1)
     return in_layout_of(x, block(channels_last(x) if convolving else x))
 
 
-class _BySource:
-    """Convolves each source once for all the layers that read it.
+class _BySlice:
+    """Convolves the input, and each layer's output, once for all the layers that read it.
 
     Nothing is concatenated, and the outputs are wide enough to fill the vector units.
     """

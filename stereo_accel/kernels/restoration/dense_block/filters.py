@@ -1,8 +1,6 @@
-"""Moves a block's filters, or their gradients, to and from one wide filter, in one launch.
+"""Rearranges a block's filters for `dense_layer`, and their gradients back, in one launch each."""
 
-The wide filter takes the whole stack to every layer's output, and each layer is a corner of it.
-The rest is never written or read.
-"""
+from itertools import pairwise
 
 import torch
 import triton
@@ -10,93 +8,109 @@ import triton.language as tl
 from torch import Tensor
 
 from stereo_accel.kernels.runtime.launch import cdiv, triton_kernel
-from stereo_accel.kernels.runtime.recording import recorded
 
 BLOCK = tl.constexpr(512)
-ROW_ALIGNMENT = 32  # channels, so that a step's weights are whole sectors of the cache
+GROUP = tl.constexpr(32)  # the output channels of one matrix product
 
 
-def pack(weights: list[Tensor], like: Tensor, *, mirrored: bool) -> tuple[Tensor, Tensor]:
-    """The wide filter `[outputs, 9, inputs]` and the 1x1's matrix, in the dtype of `like`.
+def pack(weights: list[Tensor], like: Tensor, *, backward: bool) -> tuple[Tensor, Tensor]:
+    """Each layer's filter and the 1x1's matrix, in the dtype of `like`.
 
-    `mirrored` gives the filter that takes gradients back: flipped, with outputs for inputs.
+    A filter is `[chunks, groups, 9, GROUP, CHUNK]`, where a chunk is 64 bytes of input channels,
+    padded with zeros. `backward` gives the filters of the backward pass: each maps the gradients
+    of one layer and of all later ones to the gradient of the slice before them.
     """
-    channels, total = weights[-1].shape[:2]
-    outputs, inputs = (total, total - channels) if mirrored else (total - channels, total)
-    pitch = cdiv(inputs, ROW_ALIGNMENT) * ROW_ALIGNMENT
-    sizes = outputs * 9 * pitch, channels * total
-    wide, matrix = like.new_empty(sum(sizes)).split_with_sizes(sizes)
-    wide = wide.view(outputs, 9, pitch)
+    ends, chunk = [weight.shape[1] for weight in weights], 64 // like.element_size()
+    slices = [end - start for start, end in pairwise([0, *ends])]
+    inputs, outputs = (ends[-1] - ends[0], slices[:-1]) if backward else (ends[-2], slices[1:])
+    groups = tuple([cdiv(count, GROUP.value) for count in outputs])
+    size = cdiv(inputs, chunk) * max(groups) * 9 * GROUP.value * chunk
+    filters, matrix = like.new_empty((len(groups), size)), like.new_empty((ends[0], ends[-1]))
     _pack(
-        weights=tuple(weights),
-        wide=wide,
-        matrix=matrix,
-        PITCH=pitch,
-        MIRRORED=mirrored,
+        filters=filters, matrix=matrix, SIZE=size, GROUPS=groups, CHUNK=chunk, BACKWARD=backward,
         **_describe(weights),
-    )
-    return wide, matrix
+    )  # fmt: skip
+    return filters, matrix
 
 
-@recorded
-def unpack(wide: Tensor, fuse: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    """Tensors like `weights`, from the channels-last wide filter, and the 1x1's bias and matrix."""
-    matrix = fuse[weights[-1].shape[0] :]
+def unpack(wide: Tensor, matrix: Tensor, weights: list[Tensor]) -> list[Tensor]:
+    """Cut tensors like `weights` out of one channels-last filter for all layers, and the 1x1's."""
     gradients = [torch.empty_like(weight) for weight in weights]
-    _unpack(wide=wide, matrix=matrix, weights=tuple(gradients), **_describe(weights))
+    _unpack(wide=wide, matrix=matrix, **_describe(gradients))
     return gradients
 
 
 def _describe(weights: list[Tensor]) -> dict:
     """`weights` are dense and in one layout. ENDS has the channels that each of them reads."""
     return {
+        "weights": tuple(weights),
         "ENDS": tuple([weight.shape[1] for weight in weights]),
         "CHANNELS_LAST": not weights[0].is_contiguous(),
-        "largest": max([weight.numel() for weight in weights]),
     }
 
 
 @triton.jit
-def _place(
-    element: tl.tensor, ENDS: tl.constexpr, LAYER: tl.constexpr, CHANNELS_LAST: tl.constexpr
-) -> tl.tuple:
-    """The wide filter's output, tap and input for a layer's elements, and which of them exist."""
-    IN: tl.constexpr = ENDS[LAYER]
-    if CHANNELS_LAST:
-        tap, source = element // IN % 9, element % IN
-    else:
-        tap, source = element % 9, element // 9 % IN
-    output = element // (9 * IN) + IN
-    return output - ENDS[0], tap, source, output < ENDS[LAYER + 1]
+def channel_order(position: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Which of COUNT channels is at each `position` of a matrix operand.
+
+    A thread loads a quarter of them, side by side, but the tensor cores expect it to hold four runs
+    that are a quarter apart. Reordering the weights gives the same product with no exchange.
+    """
+    RUN: tl.constexpr = COUNT // 16
+    return position // RUN % 4 * (4 * RUN) + position // (4 * RUN) * RUN + position % RUN
 
 
-def _programs(largest: int) -> int:
-    return cdiv(largest, BLOCK.value)
-
-
-@triton_kernel(programs=_programs, writes=("wide", "matrix"))
+@triton_kernel(
+    programs=lambda matrix, SIZE: cdiv(max(SIZE, matrix.numel()), BLOCK.value),
+    writes=("filters", "matrix"),
+)
 def _pack(
     weights: tl.tuple,
-    wide: tl.tensor,
+    filters: tl.tensor,
     matrix: tl.tensor,
     ENDS: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
-    PITCH: tl.constexpr,
-    MIRRORED: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ) -> None:
     LAYERS: tl.constexpr = len(weights) - 1
     element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tap, block = element // (GROUP * CHUNK) % 9, element // (9 * GROUP * CHUNK)
+    if BACKWARD:
+        tap = 8 - tap
     for layer in tl.static_range(LAYERS):
-        output, tap, source, live = _place(element, ENDS, layer, CHANNELS_LAST)
-        if MIRRORED:
-            output, tap, source = source, 8 - tap, output
-        values = tl.load(weights[layer] + element, live, 0.0).to(tl.float32)
-        tl.store(wide + (output * 9 + tap) * PITCH + source, values, live)
+        row = block % GROUPS[layer] * GROUP + channel_order(element // CHUNK % GROUP, GROUP)
+        column = block // GROUPS[layer] * CHUNK + channel_order(element % CHUNK, CHUNK)
+        if BACKWARD:
+            output, source = column + ENDS[layer], row + (ENDS[layer - 1] if layer else 0)
+        else:
+            output, source = row + ENDS[layer], column
+        values = tl.zeros((BLOCK,), tl.float32)
+        for owner in tl.static_range(layer, LAYERS if BACKWARD else layer + 1):
+            index = _index(output - ENDS[owner], source, tap, ENDS[owner], CHANNELS_LAST)
+            live = (output >= ENDS[owner]) & (output < ENDS[owner + 1]) & (source < ENDS[layer])
+            values += tl.load(weights[owner] + index, live, 0.0).to(tl.float32)
+        tl.store(filters + layer * SIZE + element, values, element < SIZE)
     live = element < ENDS[0] * ENDS[LAYERS]
     tl.store(matrix + element, tl.load(weights[LAYERS] + element, live, 0.0).to(tl.float32), live)
 
 
-@triton_kernel(programs=_programs, writes=("weights",))
+@triton.jit
+def _index(
+    output: tl.tensor,
+    source: tl.tensor,
+    tap: tl.tensor,
+    IN: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+) -> tl.tensor:
+    return output * (9 * IN) + (tap * IN + source if CHANNELS_LAST else source * 9 + tap)
+
+
+@triton_kernel(
+    programs=lambda weights: cdiv(max(map(Tensor.numel, weights)), BLOCK.value), writes=("weights",)
+)
 def _unpack(
     wide: tl.tensor,
     matrix: tl.tensor,
@@ -107,8 +121,11 @@ def _unpack(
     LAYERS: tl.constexpr = len(weights) - 1
     element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     for layer in tl.static_range(LAYERS):
-        output, tap, source, live = _place(element, ENDS, layer, CHANNELS_LAST)
-        values = tl.load(wide + (output * 9 + tap) * ENDS[LAYERS] + source, live, 0.0)
-        tl.store(weights[layer] + element, values.to(tl.float32), live)
+        source, tap = element % ENDS[layer], element // ENDS[layer] % 9
+        output = element // (9 * ENDS[layer])
+        row, live = output + (ENDS[layer] - ENDS[0]), output < ENDS[layer + 1] - ENDS[layer]
+        values = tl.load(wide + _index(row, source, tap, ENDS[LAYERS], True), live, 0.0)
+        index = _index(output, source, tap, ENDS[layer], CHANNELS_LAST)
+        tl.store(weights[layer] + index, values.to(tl.float32), live)
     live = element < ENDS[0] * ENDS[LAYERS]
     tl.store(weights[LAYERS] + element, tl.load(matrix + element, live, 0.0).to(tl.float32), live)

@@ -1,70 +1,33 @@
 """The dense block as PyTorch operators. The last of `weights` and `biases` are the 1x1's."""
 
-import functools
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from stereo_accel.kernels.restoration.dense_block.parameters import check_shapes, in_one_layout
-from stereo_accel.kernels.runtime.layout import (
-    channels_last,
-    empty_channels_last,
-    is_channels_last,
-)
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op, save, saved
+
+passes = LazyModule(f"{__package__}.passes")
 
 
-@kernel_op
+def _flops(x: Any, weights: Any, *_: Any) -> int:
+    return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
+
+
+@kernel_op(flops=_flops)
 def dense_block(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], negative_slope: float, training: bool
 ) -> list[Tensor]:
-    """The result, in the layout of `x`. In training also the stack, which is all that is kept."""
-    if not x.numel():
-        return _outputs(x, weights, biases, negative_slope, training)
-    planar = not is_channels_last(x)
-    return _passes().forward(channels_last(x), weights, biases, negative_slope, training, planar)
+    return passes.forward(x, weights, biases, negative_slope, training)
 
 
-@kernel_op
+@kernel_op(
+    flops=lambda grad, _, weights, slope, parameters: (1 + parameters) * _flops(grad, weights)
+)
 def dense_block_backward(
     grad: Tensor, stack: Tensor, weights: list[Tensor], negative_slope: float, parameters: bool
 ) -> list[Tensor]:
-    if not grad.numel():
-        return [t.zero_() for t in _gradients(grad, stack, weights, negative_slope, parameters)]
-    grad, stack = channels_last(grad), channels_last(stack)
-    return _passes().backward(grad, stack, in_one_layout(weights), negative_slope, parameters)
-
-
-@functools.cache
-def _passes() -> Any:
-    """Imported late, as it needs Triton."""
-    from stereo_accel.kernels.restoration.dense_block import passes
-
-    return passes
-
-
-@dense_block.register_fake
-def _outputs(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor], negative_slope: float, training: bool
-) -> list[Tensor]:
-    check_shapes(x, weights, biases)
-    result = empty_channels_last(x.shape, x) if is_channels_last(x) else x.new_empty(x.shape)
-    stack = empty_channels_last((x.shape[0], weights[-1].shape[1], *x.shape[2:]), x)
-    return [result, stack] if training else [result]
-
-
-@dense_block_backward.register_fake
-def _gradients(
-    grad: Tensor, stack: Tensor, weights: list[Tensor], negative_slope: float, parameters: bool
-) -> list[Tensor]:
-    gradients, channels = [empty_channels_last(grad.shape, grad)], grad.shape[1]
-    if parameters:
-        gradients += map(torch.empty_like, in_one_layout(weights))
-        sizes = stack.shape[1] - channels, channels
-        gradients += [grad.new_empty(size, dtype=torch.float32) for size in sizes]
-    return gradients
+    return passes.backward(grad, stack, weights, negative_slope, parameters)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -89,13 +52,3 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 dense_block.register_autograd(_backward, setup_context=_setup)
-
-
-@flop_formula("dense_block")
-def _flops(x: Any, weights: Any, *_: Any, **__: Any) -> int:
-    return 2 * x[0] * x[2] * x[3] * sum(math.prod(weight) for weight in weights)
-
-
-@flop_formula("dense_block_backward")
-def _(grad: Any, stack: Any, weights: Any, slope: float, parameters: bool, **_: Any) -> int:
-    return (1 + parameters) * _flops(grad, weights)

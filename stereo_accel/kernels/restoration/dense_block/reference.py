@@ -11,17 +11,11 @@ def dense_block(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], negative_slope: float
 ) -> Tensor:
     """The last of `weights` and `biases` are the 1x1 convolution's."""
-    stack = grow(x, weights[:-1], biases[:-1], negative_slope)
+    stack = x
+    for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
+        output = activate_(F.conv2d(stack, weight, bias, padding=1), negative_slope)
+        stack = torch.cat([stack, output], 1)
     return x + F.conv2d(stack, weights[-1], biases[-1])
-
-
-def grow(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], negative_slope: float
-) -> Tensor:
-    """`x` and the output of every layer, side by side."""
-    for weight, bias in zip(weights, biases, strict=True):
-        x = torch.cat([x, activate_(F.conv2d(x, weight, bias, padding=1), negative_slope)], 1)
-    return x
 
 
 def activate_(x: Tensor, negative_slope: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""A 1x1 convolution over a concatenation that is never made, and optionally a gate after it.
+"""A 1x1 convolution over several tensors without concatenating them, and an optional gate.
 
 Its references are `DenseGroup` and `BilevelAttention` of `models.marssqe` calling their layers.
 """
@@ -11,7 +11,7 @@ from stereo_accel.kernels.restoration.merge import op
 from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.kernels.runtime.precision import autocast
 
-MAX_CHANNELS = 64  # every matrix stays on the multiprocessor, and so does its gradient
+MAX_CHANNELS = 64  # a program holds every matrix and its gradient
 
 
 def merge(parts: Sequence[Tensor], layers: Sequence[Tensor], gains: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stereo_accel.kernels.runtime.card import multiprocessors
 from stereo_accel.kernels.runtime.launch import Tile, cdiv, side, triton_kernel
-from stereo_accel.kernels.runtime.layout import empty_channels_last
+from stereo_accel.kernels.runtime.layout import channels_last, empty_channels_last
 from stereo_accel.kernels.runtime.precision import dot_precision
 from stereo_accel.kernels.runtime.recording import recorded
 from stereo_accel.kernels.tiles.pointwise import (
@@ -30,9 +30,9 @@ SHORTEST_RUN = 128
 
 
 @recorded
-def forward(first: Tensor, others: list[Tensor], layers: list[Tensor], per_image: bool) -> Tensor:
-    out = empty_channels_last(first.shape, first)
-    _merge(out=out, **_arguments(layers, [first, *others], per_image, waves=8))
+def forward(weight: Tensor, others: list[Tensor], parts: list[Tensor], per_image: bool) -> Tensor:
+    out = empty_channels_last(parts[0].shape, parts[0])
+    _merge(out=out, **_arguments([weight, *others], parts, per_image, waves=8))
     return out
 
 
@@ -40,25 +40,23 @@ def forward(first: Tensor, others: list[Tensor], layers: list[Tensor], per_image
 def backward(
     grad: Tensor, layers: list[Tensor], parts: list[Tensor], per_image: bool
 ) -> list[Tensor]:
-    """For each run and image, the gradients of `layers` in a row; then the gradients of `parts`."""
     arguments = _arguments(layers, parts, per_image, waves=2)
     d_parts = [empty_channels_last(grad.shape, grad) for _ in parts]
-    size = layers[0].numel() // (len(grad) if per_image else 1) + sum(t.numel() for t in layers[1:])
-    shape = arguments["runs"], len(grad), size
-    partial = grad.new_empty(shape, dtype=torch.float32)
-    _merge_backward(grad=grad, d_parts=tuple(d_parts), partial=partial, **arguments)
-    return [partial, *d_parts]
+    size = len(parts) * grad.shape[1] ** 2 + sum(layer.numel() for layer in layers[1:])
+    partial = grad.new_empty((arguments["runs"], grad.shape[0], size), dtype=torch.float32)
+    _merge_backward(grad=channels_last(grad), d_parts=tuple(d_parts), partial=partial, **arguments)
+    return [partial.sum(0 if per_image else (0, 1)), *d_parts]
 
 
 def _arguments(
     layers: list[Tensor], parts: list[Tensor], per_image: bool, waves: int
 ) -> dict[str, Any]:
-    """`waves` is how many programs a multiprocessor gets. Each leaves a partial sum behind."""
+    """`waves` is how many programs a multiprocessor gets."""
     first = parts[0]
     images, channels, height, width = first.shape
     wanted = max(waves * multiprocessors(first.device) // images, 1)
     return {
-        "parts": tuple(parts),
+        "parts": tuple(map(channels_last, parts)),
         "layers": tuple([layer.contiguous() for layer in layers]),
         "images": images,
         "length": height * width,
@@ -77,7 +75,7 @@ def _programs(images: int, runs: int) -> int:
 def _load_matrices(
     weight: tl.tensor, dtype: tl.constexpr, COUNT: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    """The COUNT squares of a `[C, COUNT * C]` matrix. In float32 they stay pointers, for room."""
+    """The square blocks of a `[C, COUNT * C]` matrix. In float32, only their addresses fit."""
     matrices = ()
     for part in tl.static_range(COUNT):
         square = weight + part * C
@@ -118,10 +116,7 @@ def _forward_tiles(out: Tensor, PRECISION: str) -> list[Tile]:
     if out.element_size() == 4:
         blocks = (32, 64) if PRECISION == "tf32" else (16, 32)
         return [{"BLOCK": block, "num_warps": 4, "num_stages": 1} for block in blocks]
-    return [
-        {"BLOCK": 64, "num_warps": 4, "num_stages": 2},
-        {"BLOCK": 64, "num_warps": 4, "num_stages": 3},
-    ]
+    return [{"BLOCK": 64, "num_warps": 4, "num_stages": stages} for stages in (2, 3)]
 
 
 @triton_kernel(candidates=_forward_tiles, programs=_programs, writes=("out",))
@@ -150,12 +145,14 @@ def _merge(
         store_tile(out, at, merged, C)
 
 
-def _backward_tiles(grad: Tensor, C: int, arch: int) -> list[Tile]:
+def _backward_tiles(grad: Tensor, layers: tuple, C: int, arch: int) -> list[Tile]:
     """The matrices' gradients take most of the registers."""
     if grad.element_size() == 4:
         block, warps = (32, 4) if arch == 90 else (16, 8)
         return [{"BLOCK": block, "num_warps": warps, "num_stages": 1}]
-    blocks = (64, 32) if C <= 32 else (32, 64) if arch == 90 else (16, 32)
+    if arch == 90 and C > 32 and len(layers) > 2:  # with a gate, 64 pixels would spill
+        return [{"BLOCK": 32, "num_warps": warps, "num_stages": 2} for warps in (4, 8)]
+    blocks = (64, 32) if C <= 32 or arch == 90 else (16, 32)
     return [{"BLOCK": block, "num_warps": 8, "num_stages": 3} for block in blocks]
 
 

@@ -7,54 +7,33 @@ the gate's weight and bias if there is a gate.
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from stereo_accel.kernels.runtime.layout import channels_last, empty_channels_last
-from stereo_accel.kernels.runtime.registration import flop_formula, kernel_op, save, saved
+from stereo_accel.kernels.runtime.layout import empty_channels_last
+from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op, save, saved
+
+kernels = LazyModule(f"{__package__}.kernels")
 
 
-@kernel_op
+def _flops(parts: Any, gated: bool) -> int:
+    return 2 * math.prod(parts[0]) * parts[0][1] * (len(parts) + gated)
+
+
+@kernel_op(flops=lambda weight, others, parts, _: _flops(parts, len(others) > 1))
 def merge(weight: Tensor, others: list[Tensor], parts: list[Tensor], per_image: bool) -> Tensor:
-    from stereo_accel.kernels.restoration.merge import kernels
-
-    if not parts[0].numel():
-        return _result(weight, others, parts, per_image)
-    first, *rest = map(channels_last, parts)
-    return kernels.forward(first, rest, [weight, *others], per_image)
+    return kernels.forward(weight, others, parts, per_image)
 
 
-@kernel_op
+@kernel_op(flops=lambda grad, layers, parts, _: 2 * _flops(parts, len(layers) > 2))
 def merge_backward(
     grad: Tensor, layers: list[Tensor], parts: list[Tensor], per_image: bool
 ) -> list[Tensor]:
     """The gradients of `layers` in a row, for each image if `per_image`; then those of `parts`."""
-    from stereo_accel.kernels.restoration.merge import kernels
-
-    if not grad.numel():
-        return [gradient.zero_() for gradient in _gradients(grad, layers, parts, per_image)]
-    parts = [channels_last(part) for part in parts]
-    partial, *d_parts = kernels.backward(channels_last(grad), layers, parts, per_image)
-    return [partial.sum(0 if per_image else (0, 1)), *d_parts]
+    return kernels.backward(grad, layers, parts, per_image)
 
 
-@merge.register_fake
-def _result(weight: Tensor, others: list[Tensor], parts: list[Tensor], per_image: bool) -> Tensor:
-    return empty_channels_last(parts[0].shape, parts[0])
-
-
-@merge_backward.register_fake
-def _gradients(
-    grad: Tensor, layers: list[Tensor], parts: list[Tensor], per_image: bool
-) -> list[Tensor]:
-    size = sum(_sizes(layers, per_image))
-    d_layers = grad.new_empty((grad.shape[0], size) if per_image else size, dtype=torch.float32)
-    return [d_layers, *(empty_channels_last(grad.shape, grad) for _ in parts)]
-
-
-def _sizes(layers: list[Tensor], per_image: bool) -> list[int]:
-    """Of what one image uses."""
-    return [math.prod(layers[0].shape[int(per_image) :]), *(t.numel() for t in layers[1:])]
+# Running the forward pass on symbolic sizes would restrict an exported model to some of them.
+merge.register_fake(lambda weight, others, parts, _: empty_channels_last(parts[0].shape, parts[0]))
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -67,7 +46,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
     tensors, per_image = saved(ctx), ctx.per_image
     layers, parts = tensors[: ctx.layers], tensors[ctx.layers :]
     row, *d_parts = merge_backward(grad, layers, parts, per_image)
-    sizes = _sizes(layers, per_image)
+    sizes = [math.prod(layers[0].shape[int(per_image) :]), *(t.numel() for t in layers[1:])]
     d_weight, *d_others = (row.sum(0) if per_image else row).split_with_sizes(sizes)
     d_weight = row[:, : sizes[0]].view_as(layers[0]) if per_image else _like(layers[0], d_weight)
     return d_weight, list(map(_like, layers[1:], d_others)), d_parts, None
@@ -81,11 +60,3 @@ def _like(parameter: Tensor, flat: Tensor) -> Tensor:
 
 
 merge.register_autograd(_backward, setup_context=_save)
-
-
-def _flops(parts: Any, layers: int) -> int:
-    return 2 * math.prod(parts[0]) * parts[0][1] * (len(parts) + (layers > 2))
-
-
-flop_formula("merge")(lambda weight, others, parts, *_, **__: _flops(parts, 1 + len(others)))
-flop_formula("merge_backward")(lambda grad, layers, parts, *_, **__: 2 * _flops(parts, len(layers)))

@@ -11,11 +11,12 @@ from stereo_accel.kernels.tiles.pointwise import (
     load_tile,
     load_vector,
     no_outer_products,
+    pixel_tile,
     store_columns,
 )
 
-COLUMNS = tl.constexpr(64)  # that a program stores
-RUN_MULTIPLE = 64  # every tile of `dense_mix_backward` divides it
+COLUMNS = tl.constexpr(64)  # the channels that a program stores
+RUN_MULTIPLE = 64  # every tile of `dense_1x1_backward` divides it
 
 
 def _forward_tiles(stack: Tensor) -> list[Tile]:
@@ -28,7 +29,7 @@ def _forward_tiles(stack: Tensor) -> list[Tile]:
     programs=lambda pixels, C, BLOCK: cdiv(pixels, BLOCK) * cdiv(C, COLUMNS.value),
     writes=("result",),
 )
-def dense_mix(
+def dense_1x1(
     stack: tl.tensor,
     matrix: tl.tensor,
     bias: tl.tensor,
@@ -48,22 +49,21 @@ def dense_mix(
         source = first + tl.arange(0, 32)
         weights = tl.trans(load_matrix(matrix, channel, source, C, STACK))
         total = tl.dot(load_columns(stack, at, source, STACK, STACK), weights, total, PRECISION)
-    total += load_vector(bias, channel, C) + load_columns(stack, at, channel, C, STACK).to(
-        tl.float32
-    )
+    total = total + load_vector(bias, channel, C) + load_columns(stack, at, channel, C, STACK)
     store_columns(result, at, channel, total, C, C)
 
 
 def column_groups(C: int, STACK: int) -> int:
-    """The programs of `dense_mix_backward` that share a run of pixels."""
+    """The programs of `dense_1x1_backward` that share a run of pixels."""
     return cdiv(C, COLUMNS.value) + cdiv(STACK - C, COLUMNS.value)
 
 
-def _backward_tiles(grad: Tensor, C: int) -> list[Tile]:
-    warps = 4 if C <= 64 else 8
+def _backward_tiles(grad: Tensor, C: int, arch: int) -> list[Tile]:
+    tile = {"BLOCK": 64, "num_warps": 4 if C <= 64 else 8, "num_stages": 3}
     if grad.element_size() == 4:
-        return [{"BLOCK": 16, "num_warps": warps, "num_stages": 2}]
-    return [{"BLOCK": block, "num_warps": warps, "num_stages": 3} for block in (64, 32)]
+        return [tile | {"BLOCK": 16, "num_stages": 2}]
+    limit = {"maxnreg": 168} if arch == 90 and C <= 64 else {}  # for three programs at a time
+    return [tile | limit, tile | {"BLOCK": 32}]
 
 
 @triton_kernel(
@@ -72,7 +72,7 @@ def _backward_tiles(grad: Tensor, C: int) -> list[Tile]:
     writes=("d_x", "d_grown"),
     sums=("partial",),
 )
-def dense_mix_backward(
+def dense_1x1_backward(
     grad: tl.tensor,
     stack: tl.tensor,
     matrix: tl.tensor,
@@ -91,7 +91,7 @@ def dense_mix_backward(
     """The gradients of some of the stack's channels, and of their weights, over a run of pixels.
 
     No 3x3 layer reads the channels from LAST on, so those go back through their activation too.
-    A row of `partial` is the gradient of the bias, and then that of the matrix.
+    A row of `partial` holds the bias's gradient and then the matrix's.
     """
     OWN: tl.constexpr = (C + COLUMNS - 1) // COLUMNS
     GROUPS: tl.constexpr = OWN + (STACK - C + COLUMNS - 1) // COLUMNS
@@ -106,15 +106,14 @@ def dense_mix_backward(
 
     totals = no_outer_products(side(C), COLUMNS)
     for first in range(part * run, tl.minimum(part * run + run, pixels), BLOCK):
-        pixel = first + tl.arange(0, BLOCK)
-        at = (pixel, pixel < pixels)
+        at, p = pixel_tile(part * 0, first, pixels, BLOCK), tl.arange(0, BLOCK)[:, None]
         d_result, live = load_tile(grad, at, C), at[1][:, None] & used
-        inputs = tl.load(stack + pixel[:, None] * STACK + source[None, :], live, 0.0)
+        inputs = tl.load(stack + first * STACK + (p * STACK + source[None, :]), live, 0.0)
+        residual = load_columns(grad, (at[0], at[1] & is_input), column, C, C)
         totals = add_outer_products(totals, d_result, inputs, PRECISION)
-        d = tl.dot(d_result, weights, input_precision=PRECISION)
-        d += load_columns(grad, (pixel, at[1] & is_input), column, C, C)
+        d = tl.dot(d_result, weights, None, PRECISION) + residual
         d = tl.where((inputs > 0) | (source < LAST)[None, :], d, d * SLOPE)
-        tl.store(out + pixel[:, None] * count + column[None, :], d, live)
+        tl.store(out + first * count + (p * count + column[None, :]), d, live)
     partial += part.to(tl.int64) * (STACK + 1) * C
     tl.store(partial + c, tl.sum(totals[1], 1) / 16, (c < C) & (group == 0))
     tl.store(partial + C + own_weights, totals[0], weighted)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
@@ -279,6 +280,37 @@ def test_a_library_that_compiles_for_each_shape_gets_only_the_first_few(bench):
     bench.times, winner = [1, 2], doubling(library_compiles_per_shape=True)
     winners = [winner(torch.ones(n)) for n in (9, 40, 41, 42, 43, 44, 40, 44)]
     assert winners == ["kernel", *["library"] * 4, "kernel", "library", "kernel"]
+
+
+@pytest.mark.gpu
+def test_sdpa_is_timed_once_for_similar_widths_and_gets_only_the_first_few(bench, monkeypatch):
+    def slower_kernel(runs):
+        timed.append(list(runs))
+        return {label: [1.0 + (label == "kernel")] * trials.ROUNDS for label in runs}
+
+    def counted(query, *others, **options):
+        widths.add(query.shape[2])
+        return attend(query, *others, **options)
+
+    timed, widths, attend = [], set(), F.scaled_dot_product_attention
+    monkeypatch.setattr(trials, "time_in_turns", slower_kernel)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", counted)
+    for width in range(16, 24):
+        sa.ops.epipolar_attention(*torch.randn(3, 1, 16, 1, width, device=GPU).half())
+    assert timed.count(["library", "kernel"]) == 1
+    assert widths == {16, 17, 18, 19}
+
+
+@triton_kernel(programs=lambda: 1, candidates=[{"BLOCK": 16}, {"BLOCK": 32}], writes=("outputs",))
+def fill(outputs: tl.tuple, BLOCK: tl.constexpr):
+    tl.store(outputs[0] + tl.arange(0, BLOCK), 1.0, tl.arange(0, BLOCK) < 8)
+
+
+@pytest.mark.gpu
+def test_a_large_tensor_in_a_tuple_starts_a_trial(bench):
+    for count, timed in (8, 0), (40, 2):
+        fill(outputs=(torch.zeros(count, device=GPU),))
+        assert bench.timed == timed
 
 
 @pytest.mark.parametrize("value", [0.0, torch.inf, torch.nan])

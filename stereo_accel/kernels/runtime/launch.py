@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -95,9 +95,10 @@ class TritonKernel:
         self.writes, self.updates, self.sums = writes, updates, sums
         self._skipped_by = skipped_by
         self._pointers, self._tuples = named("pointer", "unaligned"), named("tuple")
-        self._sized = [name for name in self._pointers if name not in sums]  # as large as the input
+        self._tensors = self._pointers + self._tuples
+        self._sized = [name for name in self._tensors if name not in sums]  # as large as the input
         self._masks = [(name, 15 * (kinds[name] == "pointer")) for name in self._pointers]
-        if unknown := {*writes, *updates, *sums} - {*self._pointers, *self._tuples}:
+        if unknown := {*writes, *updates, *sums} - {*self._tensors}:
             raise TypeError(f"{self.full_name} has no tensor named {sorted(unknown)}")
 
         listed = candidates if callable(candidates) else lambda: candidates
@@ -119,7 +120,7 @@ class TritonKernel:
             if (first := arguments[name]) is not None:
                 break
         else:
-            first = _tensors_in(arguments, self._tuples)[0]
+            first = _tensors_in(map(arguments.get, self._tuples))[0]
         if not (DIRECT and first.is_cuda and first.__class__.__name__ != "FakeTensor"):
             if shape_inference.active:
                 return None
@@ -169,8 +170,8 @@ class TritonKernel:
     def _list_candidates(self, arguments: Arguments, device: torch.device) -> dict[str, _Candidate]:
         if unknown := arguments.keys() - self._known:
             raise TypeError(f"{self.full_name} has no argument named {sorted(unknown)}")
-        for name in (*self._pointers, *self._tuples):
-            for tensor in _tensors_in(arguments, [name]):
+        for name in self._tensors:
+            for tensor in _tensors_in([arguments[name]]):
                 if tensor.device != device:
                     raise ValueError(f"{name} is on {tensor.device}, and other tensors on {device}")
         card, candidates = card_of(device), {}
@@ -183,10 +184,8 @@ class TritonKernel:
         return candidates
 
     def _is_small(self, arguments: Arguments) -> bool:
-        for name in self._sized:  # a plain loop, because every launch on a small input asks
-            if (tensor := arguments[name]) is not None and tensor.numel() >= tuning.SMALL_INPUT:
-                return False
-        return True
+        tensors = _tensors_in(map(arguments.get, self._sized))
+        return max(map(Tensor.numel, tensors), default=0) < tuning.SMALL_INPUT
 
     def _key(self, arguments: Arguments) -> str:
         """The key in tuning's cache. It has no size, so a new image size is not tuned again."""
@@ -196,7 +195,7 @@ class TritonKernel:
                 return f"({','.join(map(short, value))})"
             return str(value.dtype if isinstance(value, Tensor) else value).removeprefix("torch.")
 
-        names = (*self._pointers, *self._tuples, *self._constants)
+        names = self._tensors + self._constants
         given = (f"{n}={short(arguments[n])}" for n in names if arguments.get(n) is not None)
         return " ".join((self.full_name, *given))
 
@@ -242,8 +241,8 @@ class TritonKernel:
             launcher(candidate.programs, 1, 1, private.current_stream(device.index), *values)
 
         changed = self.writes, self.updates, self.sums
-        read = [n for n in (*self._pointers, *self._tuples) if all(n not in c for c in changed)]
-        buffers = trials.Buffers(*(_tensors_in(arguments, names) for names in (read, *changed)))
+        read = [name for name in self._tensors if all(name not in each for each in changed)]
+        buffers = trials.Buffers(*(_tensors_in(map(arguments.get, n)) for n in (read, *changed)))
         return trials.check_and_time({k: functools.partial(run, k) for k in candidates}, buffers)
 
 
@@ -282,9 +281,15 @@ def _kind(parameter: inspect.Parameter) -> str:
     raise TypeError(f"{parameter} must be annotated as a tensor, tuple, constexpr, int or float")
 
 
-def _tensors_in(arguments: Arguments, names: Sequence[str]) -> list[Tensor]:
-    leaves = private.tree_leaves([arguments[name] for name in names])
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """A plain loop, which is far quicker than pytree's. Every launch on a small input runs it."""
+    tensors = []
+    for value in values:
+        if isinstance(value, tuple):
+            tensors += _tensors_in(value)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+    return tensors
 
 
 def _tuple_key(values: tuple | None) -> tuple | None:

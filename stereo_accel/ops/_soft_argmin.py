@@ -8,6 +8,7 @@ from torch import Tensor
 from stereo_accel.kernels.disparity.soft_argmin import op, reference
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import check_positive, check_rank
+from stereo_accel.kernels.runtime.gradients import may_differentiate
 
 
 def soft_argmin(
@@ -39,7 +40,7 @@ def soft_argmin(
         torch.Size([1, 16, 32])
     """
     check_rank("BDHW", cost=cost)
-    if any(side == 0 for side in cost.shape[1:]):
+    if 0 in cost.shape[1:]:
         raise ValueError(f"cost must have a disparity and a pixel, got {list(cost.shape)}")
     if size is not None and (
         not isinstance(size, Sequence) or len(size) != 3 or any(side < 1 for side in size)
@@ -52,7 +53,8 @@ def soft_argmin(
         check_positive(top_k=top_k)
         top_k = int(top_k) if top_k < shape[1] else None
     if use_kernel("soft_argmin", cost, limit=op.limit(cost, size)):
-        return op.soft_argmin(cost, values, size, align_corners, top_k or 0)[0]
+        training = may_differentiate(cost, values)
+        return op.soft_argmin(cost, values, size, align_corners, top_k or 0, training)[0]
     return reference.soft_argmin(cost, size, align_corners, values, top_k)
 
 

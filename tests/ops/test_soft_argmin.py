@@ -188,7 +188,7 @@ def test_result_is_float32_under_autocast(backend):
 @pytest.mark.parametrize("size", [None, (3, 2, 3)])
 def test_registration(size):
     cost, values = (randn(1, *shape).requires_grad_() for shape in ((3, 2, 2), size or (3, 2, 2)))
-    torch.library.opcheck(op.soft_argmin.registered, (cost, values, size, False, 2))
+    torch.library.opcheck(op.soft_argmin.registered, (cost, values, size, False, 2, True))
 
 
 @pytest.mark.parametrize("backend", ["reference", "kernel"])

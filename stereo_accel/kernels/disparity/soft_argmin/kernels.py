@@ -47,7 +47,7 @@ def level_value(
 @triton.jit
 def store_result(
     mean: tl.tensor,
-    statistics: tl.tensor,
+    statistics: "tl.tensor | None",
     pixel: tl.tensor,
     pixels: tl.tensor,
     live: tl.tensor,
@@ -61,9 +61,10 @@ def store_result(
     """
     peak, mass, moment = sums
     tl.store(mean + pixel, moment / mass, live)
-    planes = (peak, 1 / mass, moment / mass, cutoff[0], cutoff[1].to(tl.float32))
-    for plane in tl.static_range(5 if TOP_K else 3):
-        tl.store(statistics + plane * pixels + pixel, planes[plane], live)
+    if statistics is not None:
+        planes = (peak, 1 / mass, moment / mass, cutoff[0], cutoff[1].to(tl.float32))
+        for plane in tl.static_range(5 if TOP_K else 3):
+            tl.store(statistics + plane * pixels + pixel, planes[plane], live)
 
 
 @triton.jit
@@ -129,7 +130,7 @@ def _load_logits(
 def soft_argmin_forward(
     cost: tl.tensor,
     mean: tl.tensor,
-    statistics: tl.tensor,
+    statistics: "tl.tensor | None",
     values: "tl.tensor | None",
     pixels: tl.int64,
     area: tl.int64,
@@ -144,29 +145,35 @@ def soft_argmin_forward(
     image, place = find_pixels(area, PIXELS)
     tile, zero = (image, place, area, depth), tl.zeros((PIXELS, 1), tl.float32)
     cutoff = (zero + float("inf"), zero.to(tl.int32) - 1)
+    peak, mass, moment = zero + LOWEST, zero, zero
     if TOP_K:
-        for _rank in range(top_k):  # each pass moves the cutoff down by one level
-            best, best_level = zero - float("inf"), zero.to(tl.int32)
+        for _rank in range(top_k):  # each pass finds the likeliest level below the cutoff
+            best, chosen = zero - float("inf"), zero.to(tl.int32)
             for first in range(0, depth, LEVELS):
                 logit, level, at, live = _load_logits(cost, tile, first, LEVEL_VECTOR, LEVELS)
+                logit = tl.where(logit == logit, logit, float("inf"))  # a NaN spoils the result
                 rest = tl.where(is_cut(logit, level, cutoff), logit, float("-inf"))
-                top, index = tl.max(rest, 1, return_indices=True, keep_dims=True)
-                best_level = tl.where(top > best, first + index, best_level)
-                best = tl.maximum(best, top)
-            cutoff = (best, best_level)
-
-    peak, mass, moment = zero + LOWEST, zero, zero
-    for first in range(0, depth, LEVELS):
-        logit, level, at, live = _load_logits(cost, tile, first, LEVEL_VECTOR, LEVELS)
-        if TOP_K:
-            logit = tl.where(is_cut(logit, level, cutoff), float("-inf"), logit)
-            live &= logit != float("-inf")
-        value = level_value(values, level, depth, at, live, PER_PIXEL)
-        new_peak = tl.maximum(peak, tl.max(logit, 1, keep_dims=True))
-        shrink, weight = exp(peak - new_peak), exp(logit - new_peak)
-        mass = mass * shrink + tl.sum(weight, 1, keep_dims=True)
-        moment = moment * shrink + tl.sum(weight * value, 1, keep_dims=True)
-        peak = new_peak
+                top = tl.max(rest, 1, keep_dims=True)
+                lowest = tl.min(tl.where(rest == top, level, depth), 1, keep_dims=True)
+                best, chosen = tl.maximum(best, top), tl.where(top > best, lowest, chosen)
+            cutoff, peak = (best, chosen), tl.maximum(peak, best)
+            if LEVEL_VECTOR:
+                entry = (image * area + place) * depth + chosen
+            else:
+                entry = (image * depth + chosen) * area + place
+            kept = (place < area) & (best > float("-inf"))
+            share = exp(best - peak)
+            mass += share
+            moment += share * level_value(values, chosen, depth, entry, kept, PER_PIXEL)
+    else:
+        for first in range(0, depth, LEVELS):
+            logit, level, at, live = _load_logits(cost, tile, first, LEVEL_VECTOR, LEVELS)
+            value = level_value(values, level, depth, at, live, PER_PIXEL)
+            new_peak = tl.maximum(peak, tl.max(logit, 1, keep_dims=True))
+            shrink, weight = exp(peak - new_peak), exp(logit - new_peak)
+            mass = mass * shrink + tl.sum(weight, 1, keep_dims=True)
+            moment = moment * shrink + tl.sum(weight * value, 1, keep_dims=True)
+            peak = new_peak
     sums = (peak, mass, moment)
     store_result(mean, statistics, image * area + place, pixels, place < area, sums, cutoff, TOP_K)
 

@@ -69,21 +69,28 @@ def _flops(cost: Sequence[int], values: Any, size: Sequence[int] | None, *_: Any
     return FLOPS_PER_LOGIT * cost[0] * math.prod(size or cost[1:])
 
 
-def _empty_results(cost: Tensor, values: Any, size: Any, aligned: bool, top_k: int) -> tuple:
+def _empty_results(
+    cost: Tensor, values: Any, size: Any, aligned: bool, top_k: int, training: bool
+) -> tuple:
     shape = (cost.shape[0], *(size or cost.shape)[-2:])
     mean = cost.new_empty(shape, dtype=torch.float32)
-    return mean, mean.new_empty((5 if top_k else 3, *shape))
+    return mean, mean.new_empty(((5 if top_k else 3) * training, *shape))
 
 
 @kernel_op(flops=_flops)
 def soft_argmin(
-    cost: Tensor, values: Tensor | None, size: Sequence[int] | None, aligned: bool, top_k: int
+    cost: Tensor,
+    values: Tensor | None,
+    size: Sequence[int] | None,
+    aligned: bool,
+    top_k: int,
+    training: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The mean, and what the backward pass needs of each softmax. A `top_k` of 0 keeps all."""
-    mean, statistics = _empty_results(cost, values, size, aligned, top_k)
+    """The mean and, in training, what the backward pass needs. A `top_k` of 0 keeps all."""
+    mean, statistics = _empty_results(cost, values, size, aligned, top_k, training)
     arguments = _arguments(cost, values, size, aligned, top_k)
     kernel = direct.soft_argmin_forward if size is None else resizing.resized_soft_argmin_forward
-    kernel(mean=mean, statistics=statistics, top_k=top_k, **arguments)
+    kernel(mean=mean, statistics=statistics if training else None, top_k=top_k, **arguments)
     return mean, statistics
 
 
@@ -116,7 +123,7 @@ def soft_argmin_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    cost, values, *ctx.settings = inputs
+    cost, values, *ctx.settings, _ = inputs
     ctx.save_for_backward(cost, values, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -126,7 +133,7 @@ def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
     *inputs, statistics = ctx.saved_tensors
     to_values = ctx.needs_input_grad[1]
     gradients = soft_argmin_backward(*inputs, *ctx.settings, upstream, statistics, to_values)
-    return gradients[0], gradients[1] if to_values else None, None, None, None
+    return gradients[0], gradients[1] if to_values else None, *[None] * 4
 
 
 soft_argmin.register_fake(_empty_results)

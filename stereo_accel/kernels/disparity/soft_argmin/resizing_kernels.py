@@ -93,7 +93,7 @@ def bilinear(corners: tl.tuple, fy: tl.tensor, fx: tl.tensor) -> tl.tensor:
 def resized_soft_argmin_forward(
     cost: tl.tensor,
     mean: tl.tensor,
-    statistics: tl.tensor,
+    statistics: "tl.tensor | None",
     values: "tl.tensor | None",
     pixels: tl.int64,
     area: tl.int64,

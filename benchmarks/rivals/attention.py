@@ -39,11 +39,10 @@ def both_ways_sharing_scores(*views: Tensor, mask: Tensor | None = None) -> tupl
 def with_bias(attend: Callable, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     """Rows with a relative position bias, `[heads, 2W - 1]`, which `attend` takes as its mask."""
     batch, _, height, width = query.shape
-    x = torch.arange(width, device=query.device)
     rows = (
         t.movedim(1, -1).flatten(0, 1).unflatten(2, (len(bias), -1)) for t in (query, key, value)
     )
-    out = attend(*(t.transpose(1, 2) for t in rows), bias[None, :, x[:, None] - x + width - 1])
+    out = attend(*(t.transpose(1, 2) for t in rows), bias.unfold(1, width, 1).flip(2)[None])
     return out.transpose(1, 2).reshape(batch, height, width, -1).movedim(-1, 1)
 
 

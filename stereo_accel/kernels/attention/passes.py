@@ -132,12 +132,12 @@ def bias_gradient(queries: Side, keys: Side, pattern: Pattern) -> Tensor:
     rows, width = shared["batch"] * shared["height"], shared["width"]
     # Enough groups of rows to fill the card several times, as the diagonals differ in length.
     wanted = cdiv(256 * multiprocessors(queries.scored.device), pattern.heads * max(width, 1))
-    shape = min(rows, wanted), 2, pattern.heads, 2 * width - 1
+    shape = torch.sym_min(rows, wanted), 2, pattern.heads, 2 * width - 1
     sums = queries.scored.new_zeros(shape, dtype=torch.float32)
     for unused in ("batch", "height", "other_bias", "PATCH"):
         del shared[unused]
     _bias_gradient(
-        sums=sums, rows=rows, groups=len(sums), **_backward_inputs(queries, keys), **shared
+        sums=sums, rows=rows, groups=shape[0], **_backward_inputs(queries, keys), **shared
     )
     return sums.sum((0, 1))
 
@@ -191,33 +191,44 @@ def _tiles(*rows: tuple[int, int, int, int]) -> list[Tile]:
     return tiles_of(("BLOCK", "KEYS", "num_warps", "num_stages"), *rows)
 
 
-def _forward_tiles(own: Tensor, C: int, CV: int, BAND: int, bias: Any, arch: int) -> list[Tile]:
+def _forward_tiles(
+    own: Tensor, C: int, CV: int, BAND: int, PATCH: int, PRECISION: str, bias: Any, arch: int
+) -> list[Tile]:
     """Tall tiles halve how often a row's keys are read, and short ones follow a band closely."""
     widest = max(C, CV)
     if own.dtype == torch.float32:
-        if widest > 128:
-            return _tiles((16, 16, 4, 1))
-        return _tiles((32, 32, 4, 1)) if widest > 64 else _tiles((64, 32, 4, 2), (32, 32, 4, 1))
+        if widest > 64:
+            return _tiles((32, 32, 4, 1) if widest <= 128 else (16, 16, 4, 1))
+        has_room = arch == 90 and PRECISION == "tf32" and not BAND
+        return _tiles(*[(128, 32, 8, 2)] * has_room, (64, 32, 4, 2), (32, 32, 4, 1))
     if widest > 128:
         return _tiles((32, 32, 8, 2), (64, 32, 4, 2))
     square, narrow, tall = _tiles((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 4, 3))
     if arch != 90:
         return [narrow, square] if widest > 64 and arch == 80 else [square, narrow, tall]
-    if BAND or bias is not None or side(widest) != widest:
-        return [narrow if BAND else square, square if BAND else narrow, tall]
-    return [tall | {"maxnreg": 168} if widest == 64 else tall, square, narrow]
+    if BAND or (PATCH and widest > 64):
+        return [narrow, square, tall]
+    if bias is not None or side(widest) != widest:
+        return [square | {"maxnreg": 96} if widest <= 16 else square, narrow, tall]
+    limits = {64: {"maxnreg": 168}, 128: {"num_warps": 8, "maxnreg": 128}}  # one more program fits
+    return [tall | limits.get(widest, {}), square, narrow]
 
 
-def _backward_tiles(own: Tensor, C: int, CV: int, BAND: int, SIDES: int, arch: int) -> list[Tile]:
+def _backward_tiles(
+    own: Tensor, C: int, CV: int, BAND: int, SIDES: int, PRECISION: str, arch: int
+) -> list[Tile]:
     widest = max(C, CV)
     if own.dtype == torch.float32:
         if widest > 64:
             return _tiles((16, 16, 4 if widest <= 128 else 8, 1))
-        return _tiles((64 if arch == 90 else 32, 32, 4, 1), (32, 16, 4, 1))
+        first = (64, 32, 4, 2 if PRECISION == "tf32" else 1) if arch == 90 else (32, 32, 4, 1)
+        return _tiles(first, (32, 16, 4, 1))
     if widest > 128:
         return _tiles((16, 32, 8, 1), (32, 16, 8, 1))
     stages = 3 if widest <= 64 else 2
     tall, narrow, short = _tiles((64, 32, 4, stages), (64, 16, 4, 3), (32, 32, 4, stages))
+    if arch == 90 and widest <= 16 and SIDES == 1 and not BAND:
+        return [tall | {"KEYS": 64}, tall]
     if arch == 90:
         limit = {"maxnreg": 168} if widest <= 64 else {}  # three programs on a multiprocessor
         return [each | limit for each in (tall, narrow)[:: -1 if BAND and widest > 32 else 1]]
@@ -442,7 +453,8 @@ def _backward(
         d_value = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
 
     start, stop = partner_tokens(span, first, band, PATCH, BAND, BLOCK)
-    for other_first in range(start, stop, KEYS):
+    # With both roles, there are no registers to spare for values hoisted out of the loop.
+    for other_first in tl.range(start, stop, KEYS, disable_licm=SIDES == 2):
         partners = token_tile(origin, span, other_first, PATCH, KEYS)
         offset = first - other_first
         partner = load_tokens(other + head * C, partners, C, OTHER_STRIDE)
@@ -495,10 +507,11 @@ def _deltas(
     tl.store(delta + first + index, tl.sum(product, 1), at[1])
 
 
-def _diagonal_tiles(own: Tensor, C: int, CV: int) -> list[Tile]:
+def _diagonal_tiles(own: Tensor, C: int, CV: int, arch: int) -> list[Tile]:
     size = max(C, CV) * own.element_size()
     block = 64 if size <= 128 else 32 if size <= 256 else 16
-    return [{"BLOCK": block, "num_warps": 4, "num_stages": 1 if own.element_size() == 4 else 2}]
+    stages = 1 if own.element_size() == 4 else 3 if size <= 32 and arch == 90 else 2
+    return [{"BLOCK": block, "num_warps": 4, "num_stages": stages}]
 
 
 @triton_kernel(

@@ -179,8 +179,11 @@ def attend(
             peak = tl.full((BLOCK,), -3e38 * SHIFTED, tl.float32)
             masses = tl.full((BLOCK, 8), 0.0, tl.float32)  # each thread adds up its own columns
             total = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
-            # Pipelining a second pass, which is rare, would take registers from the first.
-            for key_first in tl.range(start, stop, KEYS, num_stages=1 if SHIFTED > FIRST else None):
+            # Optimising a second pass, which is rare, would take registers from the first.
+            for key_first in tl.range(
+                start, stop, KEYS,
+                num_stages=1 if SHIFTED > FIRST else None, disable_licm=SHIFTED > FIRST,
+            ):  # fmt: skip
                 partners = token_tile(origin, span, key_first, PATCH, KEYS)
                 if CHUNK == 0:
                     key = load_tokens(keys, partners, C, KEY_STRIDE)

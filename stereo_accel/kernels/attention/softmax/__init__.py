@@ -13,13 +13,10 @@ from stereo_accel.kernels.attention.limits import channel_limit
 from stereo_accel.kernels.attention.softmax import op, reference
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import disparity_range
-from stereo_accel.kernels.runtime.gradients import wants_gradient
-from stereo_accel.kernels.runtime.layout import in_layout_of
+from stereo_accel.kernels.runtime.gradients import may_differentiate, wants_gradient
+from stereo_accel.kernels.runtime.layout import channels_last, in_layout_of, is_channels_last
 from stereo_accel.kernels.runtime.precision import autocast
-from stereo_accel.kernels.runtime.private import watched
-from stereo_accel.kernels.runtime.tuning import SMALL_INPUT, Contest
-
-Rows = Callable[[Sequence[Tensor], float, range | None, int, Tensor | None], Sequence[Tensor]]
+from stereo_accel.kernels.runtime.tuning import Contest
 
 
 def stereo_attention(*tensors: Tensor, scale: float | None = None) -> Sequence[Tensor]:
@@ -33,8 +30,7 @@ def patch_attention(
     scale = _scale(scale, query.shape[1] // heads)
     limit = channel_limit(query, value, heads=heads) or _patch_limit(patch, query, key, value)
     if use_kernel("patch_attention", query, limit=limit):
-        training = _may_differentiate(query, key, value)
-        out = op.attention(query, key, value, None, None, scale, patch, heads, None, training)[0]
+        (out,) = _by_kernel((query, key, value), scale, heads=heads, patch=patch)
     else:
         out = reference.patch_attention(query, key, value, patch, heads, scale)
     return in_layout_of(query, out)
@@ -61,45 +57,45 @@ def along_rows(
     scale, band = _scale(scale, query.shape[1] // heads), _band(disparities)
     ours = use_kernel(name, query, limit=channel_limit(query, value, heads=heads))
     if ours and band is None and bias is None and not torch.compiler.is_compiling():
-        training = wants_gradient(*tensors)
         call = {"query": query, "tensors": tensors, "scale": scale, "heads": heads}
-        ours = not _OURS_OR_SDPA.library_wins(call | {"training": training})
+        ours = not _OURS_OR_SDPA.library_wins(call | {"training": wants_gradient(*tensors)})
     results = (_by_kernel if ours else reference.along_rows)(tensors, scale, band, heads, bias)
     return tuple([in_layout_of(tensors[index], out) for index, out in enumerate(results)])
 
 
 def _by_kernel(
-    tensors: Sequence[Tensor], scale: float, band: range | None, heads: int, bias: Tensor | None
+    tensors: Sequence[Tensor],
+    scale: float,
+    band: range | None = None,
+    heads: int = 1,
+    bias: Tensor | None = None,
+    patch: int = 0,
 ) -> Sequence[Tensor]:
     bounds = None if band is None else [band[0], band[-1], band.step]
-    training = _may_differentiate(*tensors, *([] if bias is None else [bias]))
+    if training := may_differentiate(*tensors, bias):
+        # Copy to channels last here, or the backward pass would copy the saved tensors again.
+        tensors = [each if is_channels_last(each) else channels_last(each) for each in tensors]
     values = tensors[-1], tensors[2] if len(tensors) == 4 else None
-    return op.attention(*tensors[:2], *values, bias, scale, 0, heads, bounds, training)[:-1]
-
-
-def _may_differentiate(*tensors: Tensor) -> bool:
-    """Under `torch.func.vmap`, a tensor does not say whether it requires a gradient."""
-    return wants_gradient(*tensors) or (not torch.compiler.is_compiling() and watched())
+    return op.attention(*tensors[:2], *values, bias, scale, patch, heads, bounds, training)[:-1]
 
 
 def _trial(
-    rows: Rows, query: Tensor, tensors: list[Tensor], scale: float, heads: int, training: bool
+    rows: Callable, query: Tensor, tensors: list[Tensor], scale: float, heads: int, training: bool
 ) -> Sequence[Tensor]:
     """The faster implementation will run both passes, so in training both are timed."""
     if not training:
-        return rows(tensors, scale, None, heads, None)
+        return rows(tensors, scale, None, heads)
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     # The caller's own hooks, such as checkpointing's, must not see a trial's tensors.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        outputs = rows(leaves, scale, None, heads, None)
+        outputs = rows(leaves, scale, None, heads)
     return [*outputs, *torch.autograd.grad(outputs, leaves, [out.detach() for out in outputs])]
 
 
 def _kind_of_rows(query: Tensor, tensors: list[Tensor], heads: int, training: bool) -> tuple:
     """SDPA does better on long rows, so compare the two again at each doubling of the width."""
-    _, channels, _, width = query.shape
-    size = width.bit_length(), query.numel() < SMALL_INPUT
-    return query.dtype, channels, tensors[-1].shape[1], heads, len(tensors), training, *size
+    channels = query.shape[1], tensors[-1].shape[1]
+    return query.dtype, *channels, heads, len(tensors), training, query.shape[3].bit_length()
 
 
 _OURS_OR_SDPA = Contest(

@@ -34,15 +34,16 @@ def attention(
     training: bool,
 ) -> list[Tensor]:
     """Each direction's result, and then the log-sum-exps, which are empty unless in training."""
-    outputs = _empty_outputs(query, key, value, own_value, heads, band, training)
-    *results, logsumexp = outputs
+    results = _like(value, own_value)
+    shape = len(results), query.shape[0], *query.shape[2:], heads * training
+    logsumexp = query.new_empty(shape, dtype=torch.float32)
     own, other = _readable_sides(query, key, value, own_value)
     sums = logsumexp.unbind() if training else (None, None)
     own += results[0], sums[0]
     other += () if own_value is None else (results[1], sums[1])
     pattern = passes.Pattern(scale, patch, heads, band, 1, passes.bias_tables(bias))
     passes.forward(passes.Side(*own), passes.Side(*other), pattern)
-    return outputs
+    return [*results, logsumexp]
 
 
 @kernel_op(flops=lambda *shapes: 2 * _flops(*shapes))
@@ -105,21 +106,6 @@ def _like(*tensors: Tensor | None) -> list[Tensor]:
     return [
         torch.empty_like(t, memory_format=torch.channels_last) for t in tensors if t is not None
     ]
-
-
-@attention.register_fake
-def _empty_outputs(query: Tensor, key: Tensor, *rest: Any) -> list[Tensor]:
-    results, (heads, _, training) = _like(*rest[:2]), rest[-3:]
-    shape = len(results), query.shape[0], *query.shape[2:], heads * training
-    return [*results, query.new_empty(shape, dtype=torch.float32)]
-
-
-@attention_backward.register_fake
-def _empty_gradients(*given: Any) -> list[Tensor]:
-    bias, to_bias = given[4], given[-1]
-    return _like(*given[:4]) + (
-        [bias.new_empty(bias.shape, dtype=torch.float32)] if to_bias else []
-    )
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:

@@ -46,12 +46,8 @@ def along_rows(
     return [out.permute(0, 3, 1, 2) for out in results]
 
 
-def _mask(
-    query: Tensor, queries: slice, keys: slice, band: range | None, bias: Tensor | None
-) -> Tensor:
-    """What is added to these scores: the bias, and -inf outside the band."""
-    x = torch.arange(query.shape[2], device=query.device)
-    offsets = x[queries, None] - x[keys]
+def _mask(query: Tensor, offsets: Tensor, band: range | None, bias: Tensor | None) -> Tensor:
+    """What is added to the scores at these disparities: the bias, and -inf outside the band."""
     mask = query.new_zeros(()) if bias is None else bias[None, :, offsets + (query.shape[2] - 1)]
     if band is not None:
         allowed = (offsets >= band[0]) & (offsets <= band[-1])
@@ -66,9 +62,10 @@ def _one_direction(
     if band is None and bias is None:
         return _attend(query, key, value, scale)
     rows, heads, width, _ = query.shape
+    x = torch.arange(width, device=query.device)
 
     def attend(queries: slice, keys: slice) -> Tensor:
-        mask = _mask(query, queries, keys, band, bias)
+        mask = _mask(query, x[queries, None] - x[keys], band, bias)
         has_key = (mask != -torch.inf).any(-1, keepdim=True)
         mask = torch.where(has_key, mask, 0)
         out = _attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], scale, mask)
@@ -146,13 +143,15 @@ def _by_scores(
     rows: list[Tensor], scale: float, band: range | None, bias: Tensor | None
 ) -> list[Tensor]:
     """Both directions share the stored scores. `rows` are as SDPA takes them."""
+    first, second, width, _ = rows[0].shape
     mask = has_partner = None
     if band is not None or bias is not None:
-        mask = _mask(rows[0], slice(None), slice(None), band, bias)
+        # Query x meets the window of this table that starts at x, backwards.
+        table = _mask(rows[0], torch.arange(1 - width, width, device="cpu"), band, bias)
         if bias is not None or 0 not in (band or ()):
-            has_partner = [(mask != -torch.inf).any(axis)[..., None] for axis in (-1, -2)]
+            has_partner = table.detach().unfold(-1, width, 1).amax(-1, keepdim=True) != -torch.inf
         # Finite, so that a pixel with no partner gives no NaN before it is set to 0.
-        mask = mask.clamp(min=torch.finfo(mask.dtype).min / 2)
+        mask = table.clamp(min=torch.finfo(table.dtype).min / 2).unfold(-1, width, 1).flip(-1)
 
     def attend(query: Tensor, key: Tensor, *values: Tensor) -> list[Tensor]:
         scores = query @ key.mT
@@ -160,7 +159,6 @@ def _by_scores(
         results = [scores.softmax(3) @ values[-1]]
         return results + [scores.softmax(2).mT @ value for value in values[:-1]]
 
-    first, second, width, _ = rows[0].shape
     axis = int(second > first and (bias is None or len(bias) == 1))
     step = max(CACHED_SCORES // ((second, first)[axis] * width**2), 1)
     with without_autocast(rows[0]):
@@ -169,4 +167,6 @@ def _by_scores(
         else:
             chunks = map(attend, *(each.split(step, axis) for each in rows))
             results = [torch.cat(parts, axis) for parts in zip(*chunks, strict=True)]
-    return [out if has_partner is None else out * has_partner[i] for i, out in enumerate(results)]
+    if has_partner is None:
+        return results
+    return [out * (has_partner.flip(-2) if i else has_partner) for i, out in enumerate(results)]

@@ -8,7 +8,7 @@ namespace stereo_accel::channels_last {
 
 // Concatenation and difference. A thread writes one pack at each of kLevels levels, which spreads
 // the cost of finding its place. It loads them all first, so that the loads overlap.
-template <typename T, int V>
+template <typename T, int V, bool Subtract>
 struct Pair {
   static constexpr int kLevels = 8;
   Call<T> p;
@@ -24,21 +24,20 @@ struct Pair {
     const std::int64_t b = digits.rest, pixel = std::int64_t(y) * p.width + x;
     const std::int64_t here = (b * p.area + pixel) * p.channels;
 
-    const bool subtract = p.kind == Kind::difference, has_left = c < p.channels;
-    const bool has_right = subtract || !has_left;
-    const auto left = load<V>(p.left + here + c, has_left);
-    const T* right = p.right + here + (has_left ? c : c - p.channels);
+    const bool is_right = !Subtract && c >= p.channels;
+    const std::int64_t shift = -std::int64_t(p.step) * p.channels;
+    const T* right = p.right + here + c - std::int64_t(p.disparity(first) + is_right) * p.channels;
+    const auto left = load<V>(p.left + here + c, !is_right);
     Pack<T, V> shifted[kLevels];
-    UNROLL for (int l = 0; l < kLevels; ++l) {
-      const int d = p.disparity(first + l);
-      shifted[l] = load<V>(right - std::int64_t(d) * p.channels, has_right && p.inside(x - d));
+    UNROLL for (int l = 0; l < kLevels; ++l, right += shift) {
+      shifted[l] = load<V>(right, (Subtract || is_right) && p.inside(x - p.disparity(first + l)));
     }
 
     T* out = p.volume + ((b * p.levels + first) * p.area + pixel) * wide + c;
     UNROLL for (int l = 0; l < kLevels; ++l, out += p.level_stride) {
-      Pack<T, V> value = shifted[l];
-      if (has_left && (!p.mask_left || p.inside(x - p.disparity(first + l)))) value = left;
-      if (subtract) {
+      const bool has_left = !is_right && (!p.mask_left || p.inside(x - p.disparity(first + l)));
+      Pack<T, V> value = select(has_left, left, shifted[l]);
+      if constexpr (Subtract) {
         UNROLL for (int v = 0; v < V; ++v) value.lane[v] = T(value[v] - shifted[l][v]);
       }
       if (first + l < p.levels) store(out, value);

@@ -37,7 +37,8 @@ void run_packed(const Call<T>& call, bool backward, const Target& target) {
     using namespace channels_last;
     if (backward && product) return run(Gradient<T, V, true>{call}, target);
     if (backward) return run(Gradient<T, V, false>{call}, target);
-    return product ? run(Correlate<T, V>{call}, target) : run(Pair<T, V>{call}, target);
+    if (call.kind == Kind::difference) return run(Pair<T, V, true>{call}, target);
+    return product ? run(Correlate<T, V>{call}, target) : run(Pair<T, V, false>{call}, target);
   }
   using namespace planar;
   if (backward && product) return run(Gradient<T, V, true>{call}, target);

@@ -67,6 +67,17 @@ ANYWHERE void store(T* address, const Pack<T, V>& pack) {
 #endif
 }
 
+// Whole words at a time. Choosing between the packs themselves would take each lane apart.
+template <typename T, int V>
+ANYWHERE Pack<T, V> select(bool first, Pack<T, V> a, const Pack<T, V>& b) {
+  typename Word<sizeof(T) * V>::type bits, other;
+  memcpy(&bits, &a, sizeof bits);
+  memcpy(&other, &b, sizeof bits);
+  if (!first) bits = other;
+  memcpy(static_cast<void*>(&a), &bits, sizeof bits);
+  return a;
+}
+
 template <typename T, int V>
 ANYWHERE void store_scaled(T* address, const float (&values)[V], float scale) {
   Pack<T, V> pack;

@@ -127,6 +127,8 @@ def use_kernel(
 
     `limit` is the operator's own reason, if any, for refusing these arguments.
     """
+    if _selected == "reference" or (_selected == "auto" and not like.is_cuda):
+        return False
     return _decide(_selected, operator, like.device, dtype or like.dtype, limit, obstacle)
 
 
@@ -150,12 +152,10 @@ def _decide(
     limit: str | None,
     obstacle: Obstacle,
 ) -> bool:
-    if selected == "reference" or exporting():
+    if exporting():
         return False
     if limit is None and (obstacle, device, dtype) in _usable:
         return True
-    if selected == "auto" and device.type != "cuda":
-        return False
     reason = obstacle(device, dtype) or limit
     if reason is None:
         if device.type == "cuda":

@@ -27,7 +27,7 @@ def autocast(*features: Tensor) -> list[Tensor]:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Widen half precision for a sum or a softmax, and leave float64 alone."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager:

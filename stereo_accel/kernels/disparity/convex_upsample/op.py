@@ -67,9 +67,7 @@ def convex_upsample_backward(
         NORMALISED=normalised,
         **_shared_arguments(disparity, weights, factor),
     )
-    return F.fold(
-        d_neighbours, (height, width), 3, padding=1
-    ), d_weights  # fold gathers: no atomics
+    return F.fold(d_neighbours, (height, width), 3, padding=1), d_weights  # fold has no atomics
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -33,9 +33,9 @@ def _pixel_tiles(GROUPS: int, SIZE: int, KIND: str) -> list[Tile]:
 def _row_tiles(GROUPS: int, SIZE: int, KIND: str) -> list[Tile]:
     """Few columns waste fewer products on zeros, and many share the pixels that they read."""
     tile, width = _channel_tile(GROUPS, SIZE, 32 if KIND == "cosine" else 160, 32)
-    shapes = [(32, 2), (64, 4)][:: 1 if width > 16 else -1] if width <= 128 else [(16, 8)]
-    tile |= {"PIXELS": 16, "num_stages": 1}
-    return [tile | each for each in tiles_of(("COLUMNS", "num_warps"), *shapes)]
+    shapes = [(32, 16 if width > 16 else 32, 2), (64, 16, 4)] if width <= 128 else [(16, 16, 8)]
+    tiles = tiles_of(("COLUMNS", "PIXELS", "num_warps"), *shapes)
+    return [tile | each | {"num_stages": 1} for each in tiles]
 
 
 @triton.jit

@@ -199,7 +199,8 @@ class Recorder(TorchFunctionMode):
         node.has_effect = effects.random or bool(written)
         self.graph.random |= effects.random
         if not results:  # `x[index] = y`, whose result is taken to be `x`
-            node.function, results = _returning_target(func), tensors[:1]
+            fills = name == "setitem" and _is_fill(*args[1:])
+            node.function, results = _returning_target(_fill if fills else func), tensors[:1]
         for memory in written:
             memory.writes.append(node)
         for tensor in results:
@@ -290,6 +291,16 @@ def _returning_target(func: Callable) -> Callable:
         return target
 
     return call
+
+
+def _is_fill(index: Any, value: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return type(value) in (int, float) and all(type(p) in (int, slice, type(...)) for p in parts)
+
+
+def _fill(target: Tensor, index: Any, value: float) -> None:
+    """`target[index] = value` would make a CPU tensor, and its launches could not be recorded."""
+    target[index].fill_(value)
 
 
 def _filled(shape: tuple, stride: tuple, fill: float, **options: Any) -> Tensor:

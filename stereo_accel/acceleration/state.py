@@ -9,7 +9,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Collection, Mapping
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from stereo_accel.acceleration.graph import Unprovable
 from stereo_accel.kernels.runtime.private import BUFFERS, CHILDREN, PARAMETERS
 
 UNKNOWN: Any = object()
-_CONTAINERS = (list, tuple, set, frozenset, dict, collections.deque)
+_CONTAINERS = (list, tuple, set, frozenset, dict, collections.OrderedDict, collections.deque)
 _MOST_OBJECTS = 100_000
 _FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
@@ -31,6 +31,7 @@ class Snapshot:
     def __init__(self) -> None:
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
+        self._empty: list[Collection] = []  # mostly a module's dicts of hooks
         self._filled: list[Collection] = []
         self._contents: list[Any] = []
         self.note_tensors([])
@@ -42,7 +43,10 @@ class Snapshot:
         return self._values[-1]
 
     def note_contents(self, container: Collection) -> None:
-        if self.note(len, container):
+        if not len(container):
+            self._empty.append(container)
+        else:
+            self.note(len, container)
             self._filled.append(container)
             self._contents += container
 
@@ -54,7 +58,8 @@ class Snapshot:
     def holds(self) -> bool:
         try:
             return (
-                same(list(map(operator.call, self._readers)), self._values)
+                not any(map(len, self._empty))
+                and same(list(map(operator.call, self._readers)), self._values)
                 and same(list(chain.from_iterable(self._filled)), self._contents)
                 and self._read_forms() == self._forms
             )
@@ -67,9 +72,10 @@ class Snapshot:
 
 def same(now: list, before: list) -> bool:
     """Whether they hold the same objects, or equal numbers and strings."""
+    others = compress(zip(now, before, strict=True), map(operator.is_not, now, before))
     return all(map(operator.is_, now, before)) or all(
-        a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
-        for a, b in zip(now, before, strict=True)
+        type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b)
+        for a, b in others
     )
 
 
@@ -110,6 +116,8 @@ class State:
             self.add(item.__func__)
         elif isinstance(item, property):
             self.add(item.fget, item.fset)
+        elif type(item) in _CONTAINERS:
+            self._add_contents(item)
         elif item is getattr or item is hasattr:
             self.read_anything()
         elif type(item).__module__ == "stereo_accel.acceleration.gate":
@@ -212,10 +220,15 @@ class State:
         if isinstance(item, types.SimpleNamespace):  # its `==` and `repr` read every attribute
             self.snapshot.note_contents(vars(item).values())
         if isinstance(item, _CONTAINERS):
-            for part in (item.keys(), item.values()) if isinstance(item, dict) else (item,):
-                if not isinstance(item, tuple):
-                    self.snapshot.note_contents(part)
-                self.add(*part)
+            self._add_contents(item)
+
+    def _add_contents(self, item: Any) -> None:
+        for part in (
+            (item.keys(), item.values()) if isinstance(item, dict) and len(item) else (item,)
+        ):
+            if not isinstance(item, tuple):
+                self.snapshot.note_contents(part)
+            self.add(*part)
 
     def _catch_up(self, owner: Any) -> None:
         if self._all_names:

@@ -133,7 +133,7 @@ ON_THE_KERNELS = {
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ON_THE_KERNELS)
-def test_training_and_inference_on_the_compiled_kernels(name):
+def test_training_and_inference_on_the_compiled_kernels(name, recordings):
     """Each call has new views, and the last ones replay recorded launches."""
     fast, plain = fast_and_plain(randomised(ON_THE_KERNELS[name]()))
     for training in [True] * 5 + [False] * 4:
@@ -153,6 +153,7 @@ def test_training_and_inference_on_the_compiled_kernels(name):
     report = sa.acceleration_report(fast)
     assert report.accelerated
     assert report.no_kernels is None
+    assert None not in recordings
 
 
 class TwoHeads(nn.Module):

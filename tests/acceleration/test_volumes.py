@@ -197,6 +197,14 @@ def test_volumes_over_each_pixels_own_hypotheses(settings, swapped):
     check(Calls(warped, *settings), inputs, "per-pixel", swapped)
 
 
+def test_a_cascades_first_stage_has_the_same_hypotheses_in_every_call():
+    def first_stage(left, right):
+        levels = torch.linspace(0, 7, 3, device=DEVICE)[:, None, None]
+        return warped(left, right, levels.repeat(2, 1, 4, 20), joined)
+
+    check(Calls(first_stage), views(), "per-pixel", True)
+
+
 def over_hypotheses(cost, hypotheses):
     return (cost.softmax(1) * hypotheses).sum(1)
 

@@ -165,7 +165,9 @@ class RAFTStereo(nn.Module):
         for iteration in range(self.iterations):
             flow = flow.detach()
             state, step, logits = self.update(state, lookup(columns + flow).to(state.dtype))
-            flow = flow + F.pad(step, (0, 0, 0, 0, 0, 1))
+            step = step.repeat(1, 2, 1, 1)
+            step[:, 1] = 0.0
+            flow = flow + step
             if self.training or iteration == self.iterations - 1:
                 maps.append(self.enlarge(flow, logits)[:, :1])
         return maps

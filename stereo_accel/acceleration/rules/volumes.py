@@ -70,12 +70,12 @@ def propose(graph: Graph, taken: set[Node]) -> Iterator[Swap | Finding]:
 def _sampled_volumes(graph: Graph) -> Iterator[tuple[Value, Value]]:
     """Those of the cascades, each with its hypotheses, which are subtracted from the columns."""
     for sampler in graph.named("grid_sample"):
-        steps = sampler.inputs[1].backwards(SMOOTH)
-        for step, source in itertools.pairwise(steps):
-            if step.made_by == "sub" and len(step.node.inputs) == 2 and source.ndim == 4:  # type: ignore[union-attr]
-                later = sampler.outputs[0].onwards(VIEWS | words("mul sub sum mean cat setitem"))
-                yield from [(v, source) for v in later if v.shape[-3:] == source.shape[1:]][-1:]
-                break
+        node = sampler.inputs[1].node
+        while node and node.name in SMOOTH and (node.name != "sub" or len(node.inputs) != 2):
+            node = node.varying[0].node
+        if node and node.name == "sub" and (source := node.inputs[1]).ndim == 4:
+            later = sampler.outputs[0].onwards(VIEWS | words("mul sub sum mean cat setitem"))
+            yield from [(v, source) for v in later if v.shape[-3:] == source.shape[1:]][-1:]
 
 
 def _volumes(graph: Graph) -> Iterator[Value]:

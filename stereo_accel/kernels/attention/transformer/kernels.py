@@ -171,7 +171,9 @@ def _forward_tiles(normal: Tensor, C: int, PATCH: int, arch: int) -> list[Tile]:
         names, (64, 32, 32, 4, 3), (128, 32, 32, 8, 3), (128, 32, 16 if PATCH else 32, 4, 3)
     )
     short["maxnreg"], tall["maxnreg"] = 168, 128  # for 12 or 16 warps on a multiprocessor
-    return {90: [tall, short | {"KEYS": 64}], 80: [few_warps, short]}.get(arch, [short, few_warps])
+    if arch == 90:
+        return [tall, short | {"KEYS": 64}]
+    return [short, few_warps] if PATCH and arch != 80 else [few_warps, short]
 
 
 @triton_kernel(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from stereo_accel.kernels.pointwise import check_parameters
 from stereo_accel.kernels.restoration.dense_block import cpu, op, reference
-from stereo_accel.kernels.restoration.dense_block.parameters import check_shapes, check_types
 from stereo_accel.kernels.runtime.backend import use_kernel
 from stereo_accel.kernels.runtime.checks import check_rank
 from stereo_accel.kernels.runtime.gradients import wants_gradient
@@ -45,12 +45,13 @@ def dense_block(
     check_rank("BCHW", x=x)
     (x,) = autocast(x)
     weights, biases, slope = [*weights, fuse_weight], [*biases, fuse_bias], float(negative_slope)
-    check_types(x, weights, biases)
+    for one_of_each_kind in {(t.dtype, t.device): t for t in (*weights, *biases)}.values():
+        check_parameters(x, one_of_each_kind)
     if slope < 0:
         raise ValueError(f"negative_slope must not be negative, got {negative_slope}")
     if x.numel() and use_kernel("dense_block", x):
         return op.dense_block(x, weights, biases, slope, wants_gradient(x, *weights, *biases))[0]
-    check_shapes(x, weights, biases)
+    reference.check_shapes(x, weights, biases)
     if x.is_cpu:
         return cpu.dense_block(x, weights, biases, slope)
     return in_layout_of(x, reference.dense_block(x, weights, biases, slope))

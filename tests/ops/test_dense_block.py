@@ -156,7 +156,9 @@ def test_bad_input_is_named():
     block = make_block(4, 1, 3)
     with pytest.raises(ValueError, match=r"weights\[0\] must be \[3, 5, 3, 3\]"):
         block(randn(1, 5, 3, 3))
-    with pytest.raises(TypeError, match=r"but x is torch\.float16"):
+    with pytest.raises(
+        TypeError, match=r"input is torch\.float16 and the weights are torch\.float32"
+    ):
         block(randn(1, 4, 3, 3, dtype=torch.float16))
     with pytest.raises(ValueError, match="negative_slope"):
         make_block(4, negative_slope=-1)

@@ -1,8 +1,7 @@
-"""Rearranges a block's filters for `dense_layer`, and their gradients back, in one launch each."""
+"""Casts a block's filters and rearranges them for `dense_layer`, in one launch."""
 
 from itertools import pairwise
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,26 +26,11 @@ def pack(weights: list[Tensor], like: Tensor, *, backward: bool) -> tuple[Tensor
     size = cdiv(inputs, chunk) * max(groups) * 9 * GROUP.value * chunk
     filters, matrix = like.new_empty((len(groups), size)), like.new_empty((ends[0], ends[-1]))
     _pack(
-        filters=filters, matrix=matrix, SIZE=size, GROUPS=groups, CHUNK=chunk, BACKWARD=backward,
-        **_describe(weights),
+        weights=(*weights[:-1], weights[-1].contiguous()), filters=filters, matrix=matrix,
+        ENDS=tuple(ends), STRIDES=tuple([weight.stride() for weight in weights[:-1]]),
+        SIZE=size, GROUPS=groups, CHUNK=chunk, BACKWARD=backward,
     )  # fmt: skip
     return filters, matrix
-
-
-def unpack(wide: Tensor, matrix: Tensor, weights: list[Tensor]) -> list[Tensor]:
-    """Cut tensors like `weights` out of one channels-last filter for all layers, and the 1x1's."""
-    gradients = [torch.empty_like(weight) for weight in weights]
-    _unpack(wide=wide, matrix=matrix, **_describe(gradients))
-    return gradients
-
-
-def _describe(weights: list[Tensor]) -> dict:
-    """`weights` are dense and in one layout. ENDS has the channels that each of them reads."""
-    return {
-        "weights": tuple(weights),
-        "ENDS": tuple([weight.shape[1] for weight in weights]),
-        "CHANNELS_LAST": not weights[0].is_contiguous(),
-    }
 
 
 @triton.jit
@@ -69,12 +53,13 @@ def _pack(
     filters: tl.tensor,
     matrix: tl.tensor,
     ENDS: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
+    STRIDES: tl.constexpr,
     SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     CHUNK: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
+    """ENDS has the number of channels that each of `weights` reads."""
     LAYERS: tl.constexpr = len(weights) - 1
     element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tap, block = element // (GROUP * CHUNK) % 9, element // (9 * GROUP * CHUNK)
@@ -89,43 +74,10 @@ def _pack(
             output, source = row + ENDS[layer], column
         values = tl.zeros((BLOCK,), tl.float32)
         for owner in tl.static_range(layer, LAYERS if BACKWARD else layer + 1):
-            index = _index(output - ENDS[owner], source, tap, ENDS[owner], CHANNELS_LAST)
+            index = (output - ENDS[owner]) * STRIDES[owner][0] + source * STRIDES[owner][1]
+            index += tap // 3 * STRIDES[owner][2] + tap % 3 * STRIDES[owner][3]
             live = (output >= ENDS[owner]) & (output < ENDS[owner + 1]) & (source < ENDS[layer])
             values += tl.load(weights[owner] + index, live, 0.0).to(tl.float32)
         tl.store(filters + layer * SIZE + element, values, element < SIZE)
     live = element < ENDS[0] * ENDS[LAYERS]
     tl.store(matrix + element, tl.load(weights[LAYERS] + element, live, 0.0).to(tl.float32), live)
-
-
-@triton.jit
-def _index(
-    output: tl.tensor,
-    source: tl.tensor,
-    tap: tl.tensor,
-    IN: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-) -> tl.tensor:
-    return output * (9 * IN) + (tap * IN + source if CHANNELS_LAST else source * 9 + tap)
-
-
-@triton_kernel(
-    programs=lambda weights: cdiv(max(map(Tensor.numel, weights)), BLOCK.value), writes=("weights",)
-)
-def _unpack(
-    wide: tl.tensor,
-    matrix: tl.tensor,
-    weights: tl.tuple,
-    ENDS: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-) -> None:
-    LAYERS: tl.constexpr = len(weights) - 1
-    element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    for layer in tl.static_range(LAYERS):
-        source, tap = element % ENDS[layer], element // ENDS[layer] % 9
-        output = element // (9 * ENDS[layer])
-        row, live = output + (ENDS[layer] - ENDS[0]), output < ENDS[layer + 1] - ENDS[layer]
-        values = tl.load(wide + _index(row, source, tap, ENDS[LAYERS], True), live, 0.0)
-        index = _index(output, source, tap, ENDS[layer], CHANNELS_LAST)
-        tl.store(weights[layer] + index, values.to(tl.float32), live)
-    live = element < ENDS[0] * ENDS[LAYERS]
-    tl.store(weights[LAYERS] + element, tl.load(matrix + element, live, 0.0).to(tl.float32), live)

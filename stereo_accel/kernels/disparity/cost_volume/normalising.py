@@ -9,7 +9,7 @@ from stereo_accel.kernels.runtime.layout import in_layout_of
 from stereo_accel.kernels.runtime.precision import at_least_float32
 
 # How `floor` keeps a length away from 0.
-Guard = Literal["clamped", "added", "squared"]
+Guard = Literal["clamped", "added"]
 
 
 def unit(
@@ -22,9 +22,6 @@ def unit(
         length = squares.clamp(min=torch.finfo(squares.dtype).tiny).sqrt()
     else:
         length = torch.linalg.vector_norm(grouped, dim=2, keepdim=True)
-    if guard == "squared":
-        length = (length.square() + floor**2).sqrt()
-    else:
-        length = length.clamp(min=floor) if guard == "clamped" else length + floor
+    length = length.clamp(min=floor) if guard == "clamped" else length + floor
     scaled = grouped / (length if gain == 1 else length / gain)
     return in_layout_of(features, scaled.flatten(1, 2).to(features.dtype))

@@ -205,7 +205,12 @@ def _forward_tiles(
         return _tiles((32, 32, 8, 2), (64, 32, 4, 2))
     square, narrow, tall = _tiles((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 4, 3))
     if arch != 90:
-        return [narrow, square] if widest > 64 and arch == 80 else [square, narrow, tall]
+        if arch == 80 and (BAND or widest > 64):
+            return [narrow, square]
+        if arch == 80 and widest == 48 and own.dtype == torch.bfloat16 and not PATCH:
+            tall |= {"maxnreg": 168}  # one more program fits
+        is_tall = not BAND and bias is None and (widest in (32, 64) or arch == 80)
+        return [tall, square, narrow] if is_tall else [square, narrow, tall]
     if BAND or (PATCH and widest > 64):
         return [narrow, square, tall]
     if bias is not None or side(widest) != widest:
@@ -215,7 +220,7 @@ def _forward_tiles(
 
 
 def _backward_tiles(
-    own: Tensor, C: int, CV: int, BAND: int, SIDES: int, PRECISION: str, arch: int
+    own: Tensor, C: int, CV: int, BAND: int, SIDES: int, PRECISION: str, bias: Any, arch: int
 ) -> list[Tile]:
     widest = max(C, CV)
     if own.dtype == torch.float32:
@@ -234,7 +239,7 @@ def _backward_tiles(
         return [each | limit for each in (tall, narrow)[:: -1 if BAND and widest > 32 else 1]]
     # Only sm_90's products read operands from shared memory. Elsewhere a tall tile spills sooner.
     if widest > 64:
-        return [short, tall]
+        return _tiles((32, 16, 2, 2)) * (SIDES == 2 and not BAND and bias is None) + [short, tall]
     return [tall, short] if SIDES == 1 else [*_tiles((32, 32, 2, 2)), tall]
 
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import stereo_accel as sa
-from benchmarks.case import Case, Inputs, shapes
+from benchmarks.case import DEVICE, Case, Inputs, shapes
 from benchmarks.rivals import plain, stock
 from benchmarks.rivals.attention import (
     along_rows,
+    as_mask,
     band_mask,
     both_ways,
     both_ways_sharing_scores,
@@ -114,10 +115,11 @@ def _attention() -> Iterator[Case]:
         "epipolar_attention_bias_C128",
         lambda *tensors: sa.ops.epipolar_attention(*tensors[:3], heads=HEADS, bias=tensors[3]),
         lambda draw: [*draw.features(128, 3), draw.tensor(HEADS, 2 * draw.shape.width - 1)],
-        partial(with_bias, plain.attend),
+        partial(with_bias, partial(as_mask, plain.attend)),
         {
-            "SDPA": partial(with_bias, stock.attend),
-            "matmul": compiled(partial(with_bias, plain.attend)),
+            "SDPA": partial(with_bias, partial(as_mask, stock.attend)),
+            "FlexAttention": compiled(partial(with_bias, stock.flex_attend_with_bias)),
+            "matmul": compiled(partial(with_bias, partial(as_mask, plain.attend))),
         },
         "1x180x320",
         "1x4x128",
@@ -155,9 +157,14 @@ def _volume_inputs(draw: Inputs) -> list[Tensor]:
 
 def _hypotheses(draw: Inputs) -> Tensor:
     """A window around a smooth disparity map, as a cascade's later stages have."""
-    centre = F.avg_pool2d(draw.coordinates(gradient=False)[:, None], 9, 1, 4) / 4
-    steps = torch.arange(HYPOTHESES, device=centre.device)[:, None, None] - HYPOTHESES / 2
-    return (centre + 0.7 * steps).requires_grad_(draw.training)
+    noise = torch.rand(draw.shape, device="cpu")[:, None] * draw.shape.width / 4
+    steps = torch.arange(HYPOTHESES, device="cpu")[:, None, None] - HYPOTHESES / 2
+    values = F.avg_pool2d(noise, 9, 1, 4) + 0.7 * steps
+    # The kernels' work depends on these values, and an estimate leaves out copies of larger pieces.
+    hypotheses = torch.empty_like(values, device=DEVICE)
+    for pieces in zip(*(t.view(-1).split(1 << 16) for t in (hypotheses, values)), strict=True):
+        Tensor.copy_(*pieces)
+    return hypotheses.requires_grad_(draw.training)
 
 
 def _sampled_volumes() -> Iterator[Case]:

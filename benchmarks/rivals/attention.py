@@ -36,13 +36,18 @@ def both_ways_sharing_scores(*views: Tensor, mask: Tensor | None = None) -> tupl
     return to_left.movedim(-1, 1), to_right.movedim(-1, 1)
 
 
+def as_mask(attend: Callable, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    mask = bias.float().unfold(1, query.shape[2], 1).flip(2)[None]
+    return attend(query, key, value, mask.to(query.dtype))
+
+
 def with_bias(attend: Callable, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    """Rows with a relative position bias, `[heads, 2W - 1]`, which `attend` takes as its mask."""
+    """Rows with a relative position bias, `[heads, 2W - 1]`, which `attend` takes last."""
     batch, _, height, width = query.shape
     rows = (
         t.movedim(1, -1).flatten(0, 1).unflatten(2, (len(bias), -1)) for t in (query, key, value)
     )
-    out = attend(*(t.transpose(1, 2) for t in rows), bias.unfold(1, width, 1).flip(2)[None])
+    out = attend(*(t.transpose(1, 2) for t in rows), bias)
     return out.transpose(1, 2).reshape(batch, height, width, -1).movedim(-1, 1)
 
 

@@ -31,6 +31,13 @@ def flex_attend(query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask) ->
     return flex_attention(query, key, value, block_mask=blocks)
 
 
+def flex_attend_with_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    def biased(score: Tensor, batch: Tensor, head: Tensor, x: Tensor, other_x: Tensor) -> Tensor:
+        return score + bias[head, x - other_x + (query.shape[2] - 1)]
+
+    return flex_attention(query, key, value, biased)
+
+
 def _gathered(left: Tensor, right: Tensor, depth: int) -> tuple[Tensor, Tensor, Tensor]:
     """Both views as `[B, D, H, W, C]`, and where they overlap."""
     columns, shifts = (torch.arange(n, device=left.device) for n in (left.shape[3], depth))
@@ -64,7 +71,7 @@ def sampled_volume(left: Tensor, right: Tensor, disparities: Tensor, groups: int
     """Two gathers along the row, where `grid_sample` makes four."""
     batch, channels, height, width = left.shape
     x = (torch.arange(width, device=left.device) - disparities)[..., None]
-    rows = right.movedim(1, -1)[:, None].expand(batch, x.shape[1], height, width, channels)
+    rows = right.float().movedim(1, -1)[:, None].expand(batch, x.shape[1], height, width, channels)
     warped = 0
     for column in x.floor(), x.floor() + 1:
         taken = column.clamp(0, width - 1)

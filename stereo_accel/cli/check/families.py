@@ -45,13 +45,15 @@ def _volumes(left: Tensor, right: Tensor) -> list[Tensor]:
 
 def _sampled_volumes(left: Tensor, right: Tensor, noise: Tensor) -> list[Tensor]:
     hypotheses = 4 * noise  # exact in every dtype
-    kinds: dict[Any, int] = {"concat": 1, "correlation": 8, "cosine": 4}
+    kinds: dict[Any, int] = {"concat": 1, "difference": 1, "correlation": 8, "cosine": 4}
     return [sa.ops.cost_volume(left, right, hypotheses, kind=k, groups=n) for k, n in kinds.items()]
 
 
-def _biased_attention(query: Tensor, key: Tensor, value: Tensor, noise: Tensor) -> Tensor:
+def _biased_attention(query: Tensor, key: Tensor, value: Tensor, noise: Tensor) -> list[Tensor]:
     bias = noise[0, :, :2].flatten(1)[:, 1:]
-    return sa.ops.epipolar_attention(query, key, value, heads=len(bias), bias=bias)
+    options: dict[str, Any] = {"heads": len(bias), "bias": bias}
+    both = sa.ops.stereo_attention(query, key, key, value, **options)
+    return [sa.ops.epipolar_attention(query, key, value, **options), *both]
 
 
 def _volume_convolution() -> nn.Module:

@@ -76,7 +76,9 @@ class Operator:
         self._with_gradients: Function = self.registered
         self.register_fake(self._infer_shapes)
         if flops:
-            flop_formula(self.name)(lambda *shapes, **_: flops(*shapes))
+            register_flop_formula(self.registered.overloadpacket)(
+                lambda *shapes, **_: flops(*shapes)
+            )
 
     def _infer_shapes(self, *args: Any) -> Any:
         previous, shape_inference.active = shape_inference.active, True
@@ -168,8 +170,3 @@ def saved(ctx: Any) -> list[Any]:
         tensor if tensor is None or tensor.stride() == strides else with_strides(tensor, strides)
         for tensor, strides in zip(ctx.saved_tensors, ctx.saved_strides, strict=True)
     ]
-
-
-def flop_formula(name: str) -> Callable[[Callable[..., int]], Any]:
-    """Teach `FlopCounterMode` an operator. The formula is given shapes in place of tensors."""
-    return register_flop_formula(getattr(torch.ops.stereo_accel, name))

@@ -56,10 +56,8 @@ def cost_volume_conv_norm(
     levels, (first, stop) = disparity_range(disparities), _bounds(columns, left.shape[3])
     depth = -((levels.start - levels.stop) // levels.step)
     if use_kernel("cost_volume_conv", left):
-        arguments = (
-            *_taps(left, right, weight),
-            [levels.start, levels.step, depth, first, stop - first],
-        )
+        taps = _taps(left, right, weight)
+        arguments = *taps, [levels.start, levels.step, depth, first, stop - first]
         if norm is not None and (
             epilogue := inference_epilogue(norm, None, activation, None, left, right, weight)
         ):
@@ -70,11 +68,8 @@ def cost_volume_conv_norm(
         volume = cpu.expand_taps(left_taps, right_taps, levels, range(first, stop))
     else:
         volume = reference.cost_volume_conv(left, right, weight, levels)[..., columns]
-    return (
-        LayerOutput(volume)
-        if norm is None
-        else conv_norm(volume, None, norm, activation=activation)
-    )
+    out = LayerOutput(volume)
+    return out if norm is None else conv_norm(out, None, norm, activation=activation)
 
 
 def _bounds(columns: slice, width: int) -> tuple[int, int]:

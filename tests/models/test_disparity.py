@@ -220,6 +220,24 @@ def test_half_precision_errs_at_most_twice_as_much_as_plain_pytorch(kind, dtype)
     assert (ours - exact).abs().mean() <= 2 * (plain - exact).abs().mean()
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [SLEDNet, PSMNet])
+def test_a_half_precision_step_errs_at_most_twice_as_much_as_plain_pytorch(kind):
+    left, right, truth = motorcycle(64, 64)
+    start, results = shallow(kind(32)), []
+    for backend, half in ("reference", False), ("reference", True), ("kernel", True):
+        model = copy.deepcopy(start)
+        with sa.backend(backend), torch.autocast(DEVICE, torch.float16, half):
+            maps = model(left, right)
+        sum(F.mse_loss(each, truth) for each in maps).backward()
+        gradients = [each.grad for each in model.parameters()]
+        parts = maps, gradients, [each for each in model.buffers() if each.is_floating_point()]
+        results.append([torch.cat([each.flatten() for each in part]) for part in parts])
+    for exact, plain, ours in zip(*results, strict=True):
+        assert relative_error(ours, exact) <= 2 * relative_error(plain, exact) < 0.5
+
+
 def counted(name, shape, mode, dtype):
     (case,) = (case for case in CASES if (case.group, case.name) == ("model", name))
     if mode == "forward":
@@ -249,7 +267,7 @@ def test_a_training_step_compiles_few_kernels(monkeypatch):
 
     monkeypatch.setattr(TritonKernel, "_list_candidates", note)
     counted("SLED-Net", Shape(3, 256, 512), "training", "bf16")
-    assert 20 < len(variants) <= 54
+    assert 20 < len(variants) <= 53
 
 
 @pytest.mark.gpu

@@ -116,8 +116,8 @@ def test_our_kernel_and_cudnn_add_the_residual_gradient(library, dtype):
     def layers(conv, norm, conv_of_head, norm_of_head, head, x):
         return head_layer(conv_of_head, norm_of_head, head, residual_layer(conv, norm, x))
 
-    parts = make_conv(3, 16, 16), make_norm(3, 16), make_conv(3, 16, 16, 1), make_norm(3, 16)
-    module, x = Calls(layers, *parts, make_conv(3, 16, 1)), randn(1, 16, 2, 4, 5, dtype=dtype)
+    parts = make_conv(3, 32, 32), make_norm(3, 32), make_conv(3, 32, 16, 1), make_norm(3, 16)
+    module, x = Calls(layers, *parts, make_conv(3, 16, 1)), randn(1, 32, 2, 2, 5, dtype=dtype)
     with tuning.forced(library=library):
         assert_matches_reference(module, x, ran=MARCHING + TRAINING, autocast=dtype)
         assert_inference_matches(module.to(dtype), x, ran=["convolve"])
@@ -221,6 +221,24 @@ def test_a_convolution_sums_its_result_for_each_views_statistics():
     assert_matches_reference(module, x.half(), ran=["convolve_and_sum"])
 
 
+@pytest.mark.parametrize("library", [False, True])
+@pytest.mark.parametrize(("channels", "readers"), [(32, 1), (32, 2), (64, 1)])
+def test_a_layers_own_input_gets_the_residual_gradient_in_each_view(channels, readers, library):
+    conv, norm = make_conv(2, channels, channels).to(DEVICE), make_norm(2, channels)
+    x, upstream = randn(2, 2, channels, 3, 5, dtype=torch.half).unbind()
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    views, options = LayerOutput(x, 2), {"activation": RELU, "usage": Usage(readers)}
+    with sa.backend("kernel"), tuning.forced(library=library):
+        out = conv_norm(views, conv.half(), norm.half(), add=views, **options)
+        torch.autograd.backward([out.read() for _ in range(readers)], [upstream] * readers)
+    # With our result's mask, so that a value that rounds across zero changes nothing.
+    exact = x.detach().double().requires_grad_()
+    total = torch.cat([norm.double()(conv.double()(view)) for view in exact.chunk(2)]) + exact
+    total.backward(readers * upstream.double() * (out.value > 0))
+    assert relative_error(out.value, total.relu()) < 2e-3
+    assert relative_error(x.grad, exact.grad) < 2e-3
+
+
 def test_an_input_may_start_between_two_words():
     module = plain_convolution(make_conv(2, 16, 16)).half()
     x = randn(97, dtype=torch.half)[1:].view(1, 2, 3, 16).movedim(-1, 1)
@@ -287,7 +305,7 @@ def test_recomputed_activations_give_the_same_gradients(frozen, last):
         module.parts[5].eval()
         module.parts[6].requires_grad_(False)
     x = randn(2, 12, 2, 3, 4, channels_last=last)
-    assert_matches_reference(module, x, ran=[*TRAINING, "recompute", "add_residual_gradient"])
+    assert_matches_reference(module, x, ran=[*TRAINING, "recompute"])
 
 
 @pytest.mark.parametrize("dtype", HALF)
@@ -323,12 +341,13 @@ def test_inference_is_one_kernel_of_ours_that_never_goes_stale(channels, dtype):
             tensor.data.mul_(2)  # through .data, so no version counter tells of it
 
 
-def test_compiled_training_matches_eager_at_two_sizes():
-    eager = make_chain(2, 4, 3)
+@pytest.mark.parametrize(("channels", "dtype"), [(4, torch.float32), (32, torch.float16)])
+def test_compiled_training_matches_eager_at_two_sizes(channels, dtype):
+    eager = make_chain(2, channels, 2).to(dtype)
     compiled = copy.deepcopy(eager)
     compiled.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     for size in (3, 5), (6, 7):
-        x = randn(2, 4, *size)
+        x = randn(2, channels, *size, dtype=dtype)
         with sa.backend("kernel"):
             results = [outputs_and_gradients(module, [x]) for module in (eager, compiled)]
         torch.testing.assert_close(*results)

@@ -40,18 +40,13 @@ def is_small(x: Tensor) -> bool:
 
 def applies(x: Tensor, conv: Any, *others: Tensor | None) -> bool:
     """Whether this is float32 inference on the CPU, on an input that is not tiny."""
-    if (
-        not x.is_cpu
-        or tracing()
-        or is_small(x)
-        or selected() == "reference"
-        or type(x) is not Tensor
-    ):
+    if type(x) is not Tensor or not x.is_cpu or tracing() or is_small(x):
         return False
     weight = conv.weight
     tensors = [each for each in (x, weight, conv.bias, *others) if each is not None]
     return (
-        not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+        selected() != "reference"
+        and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
         and x.shape[1] == conv.in_channels
         and compute_dtype(x) == torch.float32
         and all(each.dtype == torch.float32 for each in tensors)
@@ -64,13 +59,9 @@ def conv_norm(
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
     weight = conv.weight.unflatten(0, (conv.groups, -1))
-    by_output = scale.view(
-        conv.groups, *((1, -1) if conv.transposed else (-1, 1)), *[1] * (x.dim() - 2)
-    )
-    weight, bias = (
-        (weight * by_output).flatten(0, 1),
-        torch.addcmul(norm.bias, mean, scale, value=-1),
-    )
+    channels = (1, -1) if conv.transposed else (-1, 1)
+    weight = (weight * scale.view(conv.groups, *channels, *[1] * (x.dim() - 2))).flatten(0, 1)
+    bias = torch.addcmul(norm.bias, mean, scale, value=-1)
     return convolve(x, weight, bias, geometry_of(conv), add, activation)
 
 

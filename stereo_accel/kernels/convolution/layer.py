@@ -228,8 +228,11 @@ def _with_gradients(
         if head is not None:  # its one channel is the same in either layout
             x, source = x if source.stride(1) == 1 else LayerOutput(source), channels_last(source)
         conv_plan, sources = _plan(x, weight, geometry_of(conv))
-    adds_input = conv is not None and add is x and _keeps_shape(conv)
+    own_kernel = conv_plan is not None and conv_plan.own_kernel
+    adds_input = own_kernel and add is x and source.shape[1] == conv.out_channels == 32
     added = None if add is None or adds_input else add.read()
+    if added is source and is_compiling():  # it cannot trace a function that gets one tensor twice
+        added = source.view_as(source)
     # `torch.compile` fuses the sums of gradients itself.
     aliased = 1 if is_compiling() else usage.readers
     plan = NormPlan(
@@ -248,15 +251,6 @@ def _with_gradients(
         raw, base = source if conv is None else results[-1], None if add is None else add.value
         recomputation = Recomputation(raw, results[aliased], base, activation)
     return LayerOutput(value, x.views, recomputation, results[1:aliased])
-
-
-def _keeps_shape(conv: Any) -> bool:
-    return conv.in_channels == conv.out_channels and all(
-        stride == 1 and 2 * padding == dilation * (taps - 1)
-        for stride, padding, dilation, taps in zip(
-            conv.stride, conv.padding, conv.dilation, conv.weight.shape[2:], strict=False
-        )
-    )
 
 
 def _in_plain_pytorch(

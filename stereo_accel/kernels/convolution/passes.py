@@ -16,17 +16,13 @@ from stereo_accel.kernels.convolution.batch_norm import op as batch_norm
 from stereo_accel.kernels.convolution.conv import op as conv
 from stereo_accel.kernels.convolution.conv import reference
 from stereo_accel.kernels.convolution.conv.reference import Geometry
-from stereo_accel.kernels.convolution.dense import (
-    as_filter,
-    dense,
-    in_layout,
-    is_channels_first,
-    like,
-)
+from stereo_accel.kernels.convolution.dense import as_filter, dense, is_channels_first, like
 from stereo_accel.kernels.convolution.epilogue import NO_EPILOGUE, Epilogue
 from stereo_accel.kernels.convolution.head import op as head_op
 from stereo_accel.kernels.convolution.resample.op import smooth_by_doubling
 from stereo_accel.kernels.runtime.layout import channels_last
+
+_NO_RESIDUAL = None, None, 1.0
 
 
 class ConvPlan(NamedTuple):
@@ -46,7 +42,7 @@ class NormPlan(NamedTuple):
     momentum: float
     eps: float
     doubled: bool  # the statistics are those of the result at twice its size
-    adds_input: bool  # the residual is the convolution's own input
+    adds_input: bool  # the residual is the input of our own kernel, which then adds its gradient
     readers: int  # as in `Usage`
 
 
@@ -73,7 +69,7 @@ def _convolve_backward(
     saved: Sequence[Any],
     plan: ConvPlan,
     wanted: Sequence[bool],
-    residual: tuple[Tensor | None, Tensor | None, float] = (None, None, 1.0),
+    residual: tuple[Tensor | None, Tensor | None, float] = _NO_RESIDUAL,
 ) -> tuple[Any, Any]:
     """Gradients of the input and the weight. `residual` is for our own kernel to add."""
     weight, filters, x, coefficients, base = saved
@@ -141,11 +137,9 @@ class ConvNorm(torch.autograd.Function):
             (plan.views if from_batch else 1, 4, channels), dtype=torch.float32
         )
         out: Any = torch.empty_like(raw) if head is None else None
-        bits = (
-            None
-            if added is None or plan.activation.slope == 1
-            else batch_norm.empty_bits(raw, channels_first)
-        )
+        bits = None
+        if added is not None and plan.activation.slope != 1:
+            bits = batch_norm.empty_bits(raw, channels_first)
         smooth = smooth_by_doubling(raw) if plan.doubled and from_batch else None
         if from_batch:
             tensors = raw, sums, smooth, added, coefficients, out, bits, parameters, *running
@@ -185,19 +179,11 @@ class ConvNorm(torch.autograd.Function):
 
         grad_head, grad_sum = None, grads[0]
         if head is None:
-            keep_grad_sum = len(grads) > 1 or (has_add and bits is not None)
-            settings = (
-                keep_grad_sum,
-                channels_first,
-                smooth,
-                coefficients,
-                bits,
-                from_batch,
-                *activation,
-            )
+            keep_sum = len(grads) > 1 or (has_add and bits is not None)
+            settings = keep_sum, channels_first, smooth, coefficients, bits, from_batch, *activation
             grad_x, *grad_norm = batch_norm.normalise_backward(raw, grads, parameters, *settings)
-            if keep_grad_sum:
-                grad_sum, bits, grad_norm = grad_norm[-1], None, grad_norm[:-1]
+            if keep_sum:
+                grad_sum, bits = grad_norm.pop(), None
         else:
             settings = coefficients, from_batch, *activation
             grad_x, sums = head_op.single_output_backward(raw, taps, grad_sum, *settings)
@@ -207,18 +193,7 @@ class ConvNorm(torch.autograd.Function):
 
         grad_weight = None
         if conv_plan is not None:
-            adding = plan.adds_input and wanted[0]
-            residual = (grad_sum, bits, activation.slope) if adding else (None, None, 1.0)
-            grad_x, grad_weight = _convolve_backward(
-                grad_x, of_convolution, conv_plan, wanted, residual
-            )
-            if adding and not conv_plan.own_kernel:
-                grad_x = in_layout(grad_x, channels_first)
-                if bits is None:
-                    grad_x += grad_sum
-                else:
-                    batch_norm.add_residual_gradient(
-                        grad_x, grad_sum, bits, len(coefficients), activation.slope
-                    )
+            add = (grad_sum, bits, activation.slope) if plan.adds_input else _NO_RESIDUAL
+            grad_x, grad_weight = _convolve_backward(grad_x, of_convolution, conv_plan, wanted, add)
         grad_add = grad_sum if has_add else None
         return grad_x, grad_weight, grad_add, grad_head, *grad_norm, *[None] * (7 - len(grad_norm))

@@ -426,28 +426,3 @@ def input_gradient(
         if len(grad_norm) == 3:  # a convolution's bias, which the batch's own mean would cancel
             through = tl.where(share == 0, total * scale, 0.0)
             tl.store(grad_norm[2] + channel, through, channel < channels)
-
-
-@_kernel(updates=("raw",))
-def add_residual_gradient(
-    raw: tl.tensor,
-    grad: tl.tensor,
-    bits: tl.tensor,
-    slope: tl.constexpr,
-    images: int,
-    area: tl.int64,
-    parts: int,
-    groups: int,
-    VECTOR: tl.constexpr,
-    CHANNELS_FIRST: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
-) -> None:
-    """Add `grad` to `raw`, after passing it back through the activation."""
-    part, tiles, place = _assignment(images, area, parts, groups, VECTOR, BLOCK, ROWS)
-    for tile in tl.range(part, tiles, parts, num_stages=AHEAD):
-        at, live, word_at, exists = _tile(place, tile, CHANNELS_FIRST, ROWS)
-        g, word = tl.load(grad + at, live, 0.0).to(tl.float32), tl.load(bits + word_at, exists, 0)
-        g = activation_gradient(g, has_bit(word, tl.arange(0, BLOCK)[None, :]), slope)
-        tl.store(raw + at, tl.load(raw + at, live, 0.0).to(tl.float32) + g, live)

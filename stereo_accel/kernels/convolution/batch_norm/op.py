@@ -211,15 +211,3 @@ def normalise_backward(
         **sizes,
     )
     return results
-
-
-@kernel_op(mutates=("total",))
-@recorded
-def add_residual_gradient(
-    total: Tensor, grad: Tensor, bits: Tensor, views: int, slope: float
-) -> None:
-    """Add `grad`, passed back through an activation, to `total`. That has the layout of `bits`."""
-    sizes = _sizes(total, views)
-    kernels.add_residual_gradient(
-        raw=total, grad=like(total, grad), bits=bits, slope=slope, **sizes
-    )

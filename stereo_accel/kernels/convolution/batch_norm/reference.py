@@ -9,15 +9,11 @@ from torch import Tensor
 from stereo_accel.kernels.convolution.activation import Activation
 
 
-def uses_batch_statistics(norm: Any, x: Tensor, views: int) -> bool:
-    """One value for each channel has no variance, so the running statistics are used then."""
-    return norm.training and x.numel() > views * x.shape[1]
-
-
 def batch_norm(
     x: Tensor, norm: Any, add: Tensor | None, activation: Activation, views: int
 ) -> Tensor:
-    if not uses_batch_statistics(norm, x, views):
+    # One value for each channel has no variance, so the running statistics are used then.
+    if not norm.training or x.numel() <= views * x.shape[1]:
         mean, variance = norm.running_mean, norm.running_var
         x = F.batch_norm(x, mean, variance, norm.weight, norm.bias, eps=norm.eps)
     elif views > 1:

@@ -57,9 +57,9 @@ def _load_filters(
     TILES: tl.constexpr = (IN + 31) // 32 * 3 * ACROSS
     SPLIT: tl.constexpr = triton.next_power_of_2(TILES) // 2
     PAIR: tl.constexpr = (1, 2) if BACKWARD else (2, 1)  # two channels are neighbours in memory
-    planes = ()
+    planes = ()  # type: tl.tuple
     for plane in tl.static_range(3):
-        parts = ()
+        parts = ()  # type: tl.tuple
         for last in tl.static_range(2):
             index = tl.arange(last * 32 * SPLIT, 32 * (TILES if last else SPLIT))[:, None]
             source = index // (32 * 3 * ACROSS) * 32 + _source_column(index % 32, RUN)
@@ -85,7 +85,7 @@ def _load_window(
     DILATION: tl.constexpr,
 ) -> tl.tuple:
     """The 4 x `ACROSS` pixels around each pair, as tiles of 16 words of two channels."""
-    tiles = ()
+    tiles = ()  # type: tl.tuple
     for first in tl.static_range(0, IN // 2, 16):
         for step in tl.static_range(4 * ACROSS):
             live = inside & (1 << step) != 0
@@ -108,7 +108,7 @@ def _as_operands(
     """
     PAIRS: tl.constexpr = window[0].shape[0]
     SPLIT: tl.constexpr = triton.next_power_of_2(len(window) // 4 * 3) // 2
-    taps = ()
+    taps = ()  # type: tl.tuple
     for row in tl.static_range(len(window)):
         if row % 4 < 3:
             words = tl.join(window[row], window[row + 1]).reshape(PAIRS // 8, 8, 16, 2)
@@ -188,7 +188,7 @@ def march(
     DILATION: tl.constexpr,
     PAIRS: tl.constexpr,
     RUN: tl.constexpr,
-    BACKWARD: tl.constexpr = False,
+    BACKWARD: tl.constexpr,
     add_bits: "tl.tensor | None" = None,
     add_slope: tl.constexpr = 1.0,
     partial: "tl.tensor | None" = None,
@@ -197,7 +197,7 @@ def march(
 
     `parts` programs share each view's `images`. `partial` receives their sums of the result and of
     its square, for batch norm. In the backward pass, `add` is a gradient that first passes through
-    the ReLU of `add_bits` and `add_slope`.
+    the ReLU of `add_bits` and `add_slope`. Each pixel has one word of bits, so `OUT` is 32.
     """
     COLUMNS: tl.constexpr = 8 if ACROSS > 1 else 1
     dtype: tl.constexpr = x.dtype.element_ty
@@ -236,10 +236,8 @@ def march(
         words = x.to(tl.pointer_type(tl.int32)) + (upper + (first - 1) * stride) * (IN // 2)
         words += tl.arange(0, 16)[None, :]
         window = _load_window(words, tl.where(first > 0, inside, 0), width, IN, ACROSS, DILATION)
-        inputs, zero = (
-            _as_operands(window, nothing, dtype, RUN),
-            tl.zeros((2 * PAIRS, 32), tl.float32),
-        )
+        inputs = _as_operands(window, nothing, dtype, RUN)
+        zero = tl.zeros((2 * PAIRS, 32), tl.float32)
         words += stride * (IN // 2)
         window = _load_window(words, tl.where(first < stop, inside, 0), width, IN, ACROSS, DILATION)
         previous, current = tl.zeros_like(zero), _accumulate(zero, inputs, front)
@@ -253,7 +251,7 @@ def march(
             if add is not None:  # loaded first, so that the products hide the wait
                 added = tl.load(add + at, done & (channel < OUT), 0.0).to(tl.float32)
             if add_bits is not None:
-                word = tl.load(add_bits + block * area * depth * images + pixel, done, 0)
+                word = tl.load(add_bits + pixel, done, 0)
                 added = activation_gradient(added, has_bit(word, lane), add_slope)
 
             # Storing before the other products keeps the assembler from delaying the loads.
@@ -316,7 +314,7 @@ def weight_gradient(
         corner = (line // height).to(tl.int64) * depth * area + row.to(tl.int64) * width + left
         inputs = x + (corner + (plane - 1) * DILATION * area) * IN + source
         used = (plane < 3) & (source < IN) & (near < width - left)
-        grads, inside = (), ()
+        grads, inside = (), ()  # type: tl.tuple, tl.tuple
         for each in tl.static_range(2):
             tap, output = indices[each] // 32, indices[each] % 32
             down, right = (1 - tap // 3) * DILATION, (1 - tap % 3) * DILATION

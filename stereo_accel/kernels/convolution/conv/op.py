@@ -42,7 +42,7 @@ def _empty_result(x: Tensor, channels: int) -> Tensor:
     return empty_channels_last((x.shape[0], channels, *x.shape[2:]), x)
 
 
-def _parts(x: Tensor, outputs: int, views: int) -> int:
+def _parts(x: Tensor, outputs: int, views: int) -> Any:
     """How many programs share a view's 32 outputs: as many as the card holds at once."""
     resident = (3 if x.dim() == 4 and x.shape[1] <= 32 else 2) * multiprocessors(x.device)
     useful = x.numel() // (x.shape[1] * views * 128)
@@ -50,9 +50,10 @@ def _parts(x: Tensor, outputs: int, views: int) -> int:
 
 
 def _march(
-    x: Tensor, weight: Tensor, dilation: int, epilogue: Epilogue, views: int = 1, **others: Any
+    x: Tensor, weight: Tensor, dilation: int, epilogue: Epilogue, backward: bool, **others: Any
 ) -> Tensor:
-    out = _empty_result(x, weight.shape[1 if "BACKWARD" in others else 0])
+    out = _empty_result(x, weight.shape[1 if backward else 0])
+    views = others["partial"].shape[1] if "partial" in others else 1
     batch, inputs, depth, height, width = (*x.shape, 1)[:5]
     kernels.march(
         out=out,
@@ -68,36 +69,22 @@ def _march(
         OUT=out.shape[1],
         ACROSS=3 if x.dim() == 5 else 1,
         DILATION=dilation,
+        BACKWARD=backward,
         **epilogue_arguments(out, epilogue),
         **others,
     )
     return out
 
 
-def _by_cudnn(x: Tensor, weight: Tensor, dilation: int, epilogue: Epilogue) -> Tensor:
-    geometry = keeping_size(x.dim() - 2, dilation)
+def _by_cudnn(
+    x: Tensor, weight: Tensor, dilation: int, epilogue: Epilogue, backward: bool
+) -> Tensor:
+    geometry = keeping_size(x.dim() - 2, dilation, transposed=backward)
     out = channels_last(reference.convolve(x, as_filter(weight, x), geometry))
     if epilogue.norm:
         batch_norm.normalise_in_place.body(out, *epilogue)
-    return out
-
-
-def _march_backward(
-    grad: Tensor, weight: Tensor, dilation: int, add: Any, bits: Tensor | None, slope: float
-) -> Tensor:
-    epilogue = NO_EPILOGUE._replace(add=add)
-    return _march(grad, weight, dilation, epilogue, BACKWARD=True, add_bits=bits, add_slope=slope)
-
-
-def _by_cudnn_backward(
-    grad: Tensor, weight: Tensor, dilation: int, add: Any, bits: Tensor | None, slope: float
-) -> Tensor:
-    geometry = keeping_size(grad.dim() - 2, dilation, transposed=True)
-    out = channels_last(reference.convolve(grad, as_filter(weight, grad), geometry))
-    if bits is not None:
-        batch_norm.add_residual_gradient.body(out, add, bits, 1, slope)
-    elif add is not None:
-        out += like(out, add)
+    elif epilogue.add is not None:
+        out += epilogue.add
     return out
 
 
@@ -128,22 +115,20 @@ def _key(weight: Tensor, dilation: int) -> tuple:
     return weight.dtype, *weight.shape, dilation
 
 
+def _layer_key(weight: Tensor, dilation: int, epilogue: Epilogue, backward: bool) -> tuple:
+    """After cuDNN, an epilogue costs a pass of its own."""
+    return *_key(weight, dilation), backward, bool(epilogue.norm) or epilogue.add is not None
+
+
 def _flops(x: Any, weight: Any, *_: Any) -> int:
     return 2 * x[0] * math.prod(x[2:]) * math.prod(weight)
 
 
-_FORWARD = Contest(
+_CONVOLUTION = Contest(
     "convolve",
     kernel=_march,
     library=_by_cudnn,
-    key=lambda weight, dilation, epilogue: (*_key(weight, dilation), bool(epilogue.norm)),
-    library_by_default=_cudnn_is_likely_faster,
-)
-_BACKWARD = Contest(
-    "convolve_backward",
-    kernel=_march_backward,
-    library=_by_cudnn_backward,
-    key=lambda weight, dilation, add: (*_key(weight, dilation), add is not None),
+    key=_layer_key,
     library_by_default=_cudnn_is_likely_faster,
 )
 _OF_WEIGHT = Contest(
@@ -163,19 +148,20 @@ def convolve(
     ceiling: float,
 ) -> Tensor:
     """A convolution that `can_march`, and an `Epilogue`."""
-    epilogue = Epilogue(norm, eps, add, slope, ceiling)
-    return _FORWARD(x=channels_last(x), weight=weight, dilation=dilation, epilogue=epilogue)
+    x, epilogue = channels_last(x), Epilogue(norm, eps, add, slope, ceiling)
+    return _CONVOLUTION(x=x, weight=weight, dilation=dilation, epilogue=epilogue, backward=False)
 
 
 @kernel_op(flops=_flops)
 @recorded
 def convolve_and_sum(x: Tensor, weight: Tensor, dilation: int, views: int) -> tuple[Tensor, Tensor]:
     """The convolution, and `[parts, views, 2, C]` sums of it and its square, for batch norm."""
-    given = {"x": channels_last(x), "weight": weight, "dilation": dilation, "epilogue": NO_EPILOGUE}
-    partial = _empty_sums(x, weight, views)
-    if not _FORWARD.library_wins(given):
-        return _march(**given, views=views, partial=partial), partial  # type: ignore[arg-type]
-    out = _by_cudnn(**given)  # type: ignore[arg-type]
+    x, partial = channels_last(x), _empty_sums(x, weight, views)
+    given: dict[str, Any] = {"x": x, "weight": weight, "dilation": dilation}
+    given |= {"epilogue": NO_EPILOGUE, "backward": False}
+    if not _CONVOLUTION.library_wins(given):
+        return _march(**given, partial=partial), partial
+    out = _by_cudnn(**given)
     batch_norm.sum_moments(partial, out)
     return out, partial
 
@@ -196,8 +182,10 @@ def convolve_backward(
     slope: float,
 ) -> Tensor:
     """The input's gradient, plus `add` passed back through the activation of `bits`."""
-    grad = channels_last(grad)
-    return _BACKWARD(grad=grad, weight=weight, dilation=dilation, add=add, bits=bits, slope=slope)
+    x, epilogue = channels_last(grad), NO_EPILOGUE._replace(add=add)
+    if bits is not None:  # only our kernel can read them
+        return _march(x, weight, dilation, epilogue, True, add_bits=bits, add_slope=slope)
+    return _CONVOLUTION(x=x, weight=weight, dilation=dilation, epilogue=epilogue, backward=True)
 
 
 @kernel_op(flops=lambda grad, x, weight, _: _flops(x, weight))

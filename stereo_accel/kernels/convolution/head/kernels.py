@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stereo_accel.kernels.convolution.conv.kernels import count_marches
-from stereo_accel.kernels.runtime.launch import cdiv, side, triton_kernel
+from stereo_accel.kernels.runtime.launch import cdiv, side, tiles_of, triton_kernel
 from stereo_accel.kernels.tiles.channels import channel_row, coefficient_rows
 from stereo_accel.kernels.tiles.epilogue import activate, activation_gradient, is_linear, multiply
 
@@ -133,13 +133,14 @@ def _load_tile(
 
 
 def _summing_tiles(raw: Tensor) -> list[dict[str, int]]:
-    pixels = 32 // raw.element_size()
-    return [{"PIXELS": pixels * warps, "AHEAD": 3, "num_warps": warps} for warps in (2, 4)]
+    pixels = 64 if raw.element_size() == 2 else 16
+    return tiles_of(("PIXELS", "AHEAD", "num_warps"), (pixels, 3, 2), (2 * pixels, 3, 4))
 
 
 def _gradient_tiles(raw: Tensor) -> list[dict[str, int]]:
-    registers = 128 if raw.element_size() == 2 else 255
-    return [tile | {"maxnreg": registers} for tile in reversed(_summing_tiles(raw))]
+    pixels, registers = (64, 128) if raw.element_size() == 2 else (32, 255)
+    names = "PIXELS", "AHEAD", "num_warps", "maxnreg"
+    return tiles_of(names, (pixels, 3, 4, registers), (pixels // 2, 3, 2, registers))
 
 
 @triton_kernel(programs=lambda parts: parts, candidates=_summing_tiles, sums=("partial",))
@@ -160,28 +161,28 @@ def sum_head_gradients(
     PIXELS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """`partial` gets `[29, C]` gradients: of the 27 taps, and of the norm's weight and bias."""
+    """`partial` gets `[29, C]` gradients: of the 27 taps, and of the norm's weight and bias.
+
+    The norm's are linear in the taps, so they too are summed by tap, on the tensor cores.
+    """
     channel, tap = tl.arange(0, side(C))[None, :], tl.arange(0, 32)[:, None]
-    taps = tl.load(weight + tap * C + channel, (tap < 27) & (channel < C), 0.0)
     scale, shift, mean, inverse_std = coefficient_rows(coefficients, 0, channel, C)
     of_taps = tl.zeros((32, side(C)), tl.float32)
-    total, products = (
-        tl.zeros((PIXELS, side(C)), tl.float32),
-        tl.zeros((PIXELS, side(C)), tl.float32),
-    )
+    of_weight, of_bias = tl.zeros_like(of_taps), tl.zeros_like(of_taps)
     tiles = lines * tl.cdiv(width, PIXELS)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=AHEAD):
         grads, x, _at, _live = _load_tile(grad, raw, tile, (depth, height, width), C, PIXELS)
         value = x * scale + shift
-        grad_sum = activation_gradient(
-            tl.dot(grads.T, taps, None, PRECISION), is_linear(value, ceiling), slope
-        )
-        total, products = total + grad_sum, products + grad_sum * (x - mean)
+        passed = activation_gradient(tl.zeros_like(x) + 1, is_linear(value, ceiling), slope)
+        standardised = passed * (x - mean) * inverse_std
         of_taps = tl.dot(grads, activate(value, slope, ceiling).to(grads.dtype), of_taps, PRECISION)
+        of_weight = tl.dot(grads, standardised.to(grads.dtype), of_weight, PRECISION)
+        of_bias = tl.dot(grads, passed.to(grads.dtype), of_bias, PRECISION)
+    taps = tl.load(weight + tap * C + channel, (tap < 27) & (channel < C), 0.0)
     partial += tl.program_id(0) * 29 * C + channel
     tl.store(partial + tap * C, of_taps, (tap < 27) & (channel < C))
-    tl.store(partial + 27 * C, tl.sum(products, 0, keep_dims=True) * inverse_std, channel < C)
-    tl.store(partial + 28 * C, tl.sum(total, 0, keep_dims=True), channel < C)
+    tl.store(partial + 27 * C, tl.sum(of_weight * taps, 0, keep_dims=True), channel < C)
+    tl.store(partial + 28 * C, tl.sum(of_bias * taps, 0, keep_dims=True), channel < C)
 
 
 @triton_kernel(programs=lambda parts: parts, candidates=_gradient_tiles, writes=("grad_raw",))

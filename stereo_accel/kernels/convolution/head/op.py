@@ -18,7 +18,7 @@ from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op
 kernels = LazyModule(f"{__package__}.kernels")
 _SHAPES = tuple((1, inputs, 3, 3, 3) for inputs in (16, 24, 32))
 _GEOMETRY = keeping_size(3)
-_BACKWARD_PROGRAMS = 8  # for each multiprocessor
+_BACKWARD_PROGRAMS = 12  # for each multiprocessor, which holds 6 of one kernel or 4 of the other
 
 
 def is_single_output(weight: Tensor, geometry: Geometry) -> bool:

@@ -1,7 +1,7 @@
 """Pooling and resizing of channels-last volumes. An image is a volume of depth 1.
 
-Each program fills a run of pixels in a block of channels. The backward passes gather, so they need
-no atomics.
+Each program fills a run of one plane's pixels in a block of channels. The backward passes gather,
+so they need no atomics.
 """
 
 import triton
@@ -13,33 +13,31 @@ from stereo_accel.kernels.tiles.channels import count_blocks, own_block
 _BLOCK = tl.constexpr(32)
 
 
-def _programs(pixels: int, groups: int, VECTOR: int, PIXELS: int) -> int:
-    return cdiv(pixels, PIXELS) * count_blocks(groups, VECTOR, _BLOCK.value)
+def _programs(
+    planes: int, out_height: int, out_width: int, groups: int, VECTOR: int, PIXELS: int
+) -> int:
+    tiles = cdiv(out_height * out_width, PIXELS)
+    return planes * tiles * count_blocks(groups, VECTOR, _BLOCK.value)
 
 
 @triton.jit
 def _tile(
-    pixels: tl.tensor, groups: tl.tensor, VECTOR: tl.constexpr, PIXELS: tl.constexpr
+    sizes: tl.tuple, groups: tl.tensor, VECTOR: tl.constexpr, PIXELS: tl.constexpr
 ) -> tl.tuple:
+    """The outputs' positions, their offsets, which of them exist, their channels and the width."""
+    depth, height, width = sizes
     index, channel, channels = own_block(groups, VECTOR, _BLOCK)
-    pixel = index.to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
-    return pixel, channel, channels, (pixel < pixels) & (channel < channels)
-
-
-@triton.jit
-def _position(pixel: tl.tensor, depth: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
-    line = pixel // width
-    plane = line // height
-    image = plane // depth
-    d, row, column = plane - image * depth, line - plane * height, pixel - line * width
-    return image, d.to(tl.int32), row.to(tl.int32), column.to(tl.int32)
+    tiles = tl.cdiv(height * width, PIXELS)
+    plane, pixel = index // tiles, index % tiles * PIXELS + tl.arange(0, PIXELS)[:, None]
+    position = (plane // depth).to(tl.int64), plane % depth, pixel // width, pixel % width
+    at = (plane.to(tl.int64) * height * width + pixel) * channels + channel
+    return position, at, (pixel < height * width) & (channel < channels), channel, channels
 
 
 @triton_kernel(programs=_programs, candidates=[{"PIXELS": 32}, {"PIXELS": 64}], writes=("out",))
 def average_pool(
     out: tl.tensor,
     x: tl.tensor,
-    pixels: tl.int64,
     depth: int,
     height: int,
     width: int,
@@ -53,8 +51,8 @@ def average_pool(
     PIXELS: tl.constexpr,
 ) -> None:
     """`RUN` loads are in flight at once."""
-    pixel, channel, channels, live = _tile(pixels, groups, VECTOR, PIXELS)
-    image, d, row, column = _position(pixel, out_depth, out_height, out_width)
+    sizes = out_depth, out_height, out_width
+    (image, d, row, column), own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
     corner = ((image * depth + d * window) * height + row * window) * width + column * window
     deep, tall = tl.minimum(depth, window), tl.minimum(height, window)
     wide = tl.minimum(width, window)
@@ -65,7 +63,7 @@ def average_pool(
             for step in tl.static_range(RUN):
                 at = (start + run + step) * channels + channel
                 total += tl.load(x + at, live & (run + step < wide), 0.0).to(tl.float32)
-    tl.store(out + pixel * channels + channel, total / (deep * tall * wide), live)
+    tl.store(out + own, total / (deep * tall * wide), live)
 
 
 @triton.jit
@@ -97,16 +95,18 @@ def _tap(
     return tl.minimum(tl.maximum(source, 0), size - 1), weight
 
 
-@triton_kernel(
-    programs=_programs,
-    candidates=lambda TAPS: [{"PIXELS": each} for each in ((64, 32) if TAPS < 3 else (32, 64))],
-    writes=("out",),
-)
+def _filter_tiles(TAPS: int) -> list[dict[str, int]]:
+    """With many taps and no `maxnreg`, the assembler spills to fit one more program."""
+    if TAPS < 3:
+        return [{"PIXELS": 64}, {"PIXELS": 32}]
+    return [{"PIXELS": 32, "maxnreg": 96}, {"PIXELS": 64}]
+
+
+@triton_kernel(programs=_programs, candidates=_filter_tiles, writes=("out",))
 def separable_filter(
     out: tl.tensor,
     x: tl.tensor,
     add: "tl.tensor | None",
-    pixels: tl.int64,
     depth: int,
     height: int,
     width: int,
@@ -124,12 +124,13 @@ def separable_filter(
     PIXELS: tl.constexpr,
 ) -> None:
     """`add` plus a weighted sum of `TAPS` inputs along each axis, or `DEEP` along the depth."""
-    pixel, channel, channels, live = _tile(pixels, groups, VECTOR, PIXELS)
-    image, out_d, out_y, out_x = _position(pixel, out_depth, out_height, out_width)
+    sizes = out_depth, out_height, out_width
+    position, own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
+    image, out_d, out_y, out_x = position
     total = tl.zeros((PIXELS, _BLOCK), tl.float32)
     if add is not None:
-        total = tl.load(add + pixel * channels + channel, live, 0.0).to(tl.float32)
-    for i in range(DEEP):
+        total = tl.load(add + own, live, 0.0).to(tl.float32)
+    for i in tl.range(DEEP, loop_unroll_factor=2 if DEEP == 2 else 1):
         d, weight_d = _tap(out_d, i, depth, step_d, centre, TAPS)
         for j in tl.static_range(TAPS):
             row, weight_y = _tap(out_y, j, height, step_y, centre, TAPS)
@@ -139,17 +140,16 @@ def separable_filter(
                 weight = weight_d * weight_y * weight_x
                 reads = live & (weight > 0) if TAPS == 1 else live
                 total += tl.load(line + column.to(tl.int64) * channels, reads, 0.0) * weight
-    tl.store(out + pixel * channels + channel, total, live)
+    tl.store(out + own, total, live)
 
 
 @triton_kernel(programs=_programs, candidates=lambda RUN: [{"PIXELS": 128 // RUN}], writes=("out",))
 def resize_axis_backward(
     out: tl.tensor,
     grad: tl.tensor,
-    pixels: tl.int64,
-    size: int,
+    out_height: int,
+    out_width: int,
     resized: int,
-    inner: int,
     span: int,
     step: float,
     inverse_step: float,
@@ -159,15 +159,15 @@ def resize_axis_backward(
     RUN: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    """`[outer, resized, inner, C]` to `[outer, size, inner, C]`, `RUN` resized pixels at a time."""
-    pixel, channel, channels, live = _tile(pixels, groups, VECTOR, PIXELS)
-    outer, _, index, rest = _position(pixel, 1, size, inner)
+    """Shrinks the height of `[planes, resized, width, C]`, `RUN` resized rows at a time."""
+    sizes = 1, out_height, out_width
+    (plane, _, index, column), own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
     first = tl.maximum((index - 1 + centre) * inverse_step - centre, 0.0).to(tl.int32)
     total = tl.zeros((RUN, PIXELS, _BLOCK), tl.float32)
-    grad += (outer * resized * inner + rest) * channels + channel
+    grad += (plane * resized * out_width + column) * channels + channel
     for run in range(0, span, RUN):
         target = first + run + tl.arange(0, RUN)[:, None, None]
-        weight = tl.maximum(1 - tl.abs(_source(target, step, centre, size) - index), 0.0)
-        at = target * (tl.cast(inner, tl.int64) * channels)
+        weight = tl.maximum(1 - tl.abs(_source(target, step, centre, out_height) - index), 0.0)
+        at = target * (tl.cast(out_width, tl.int64) * channels)
         total += tl.load(grad + at, live & (weight > 0) & (target < resized), 0.0) * weight
-    tl.store(out + pixel * channels + channel, tl.sum(total, 0), live)
+    tl.store(out + own, tl.sum(total, 0), live)

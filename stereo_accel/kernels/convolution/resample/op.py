@@ -21,7 +21,7 @@ def _empty_resized(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
 
 def _shared_arguments(x: Tensor, size: Sequence[int]) -> dict[str, Any]:
     out = _empty_resized(x, size)
-    arguments = {"out": out, "x": channels_last(x), "pixels": out.numel() // x.shape[1]}
+    arguments = {"out": out, "x": channels_last(x), "planes": x.shape[0] * math.prod(size[:-2])}
     for axis, old, new in zip(_AXES, (1, *x.shape[2:])[-3:], (1, *size)[-3:], strict=True):
         arguments |= {axis: old, f"out_{axis}": new}
     return arguments | channel_groups(x.shape[1])
@@ -35,10 +35,8 @@ def _filter(
     centre: float = 0.5,
     add: Tensor | None = None,
 ) -> Tensor:
-    arguments = _shared_arguments(x, size) | {
-        "TAPS": taps,
-        "DEEP": taps if x.dim() == 5 or taps > 2 else 1,
-    }
+    arguments = _shared_arguments(x, size)
+    arguments |= {"TAPS": taps, "DEEP": taps if x.dim() == 5 or taps > 2 else 1}
     arguments |= zip(("step_d", "step_y", "step_x"), (1.0, *steps)[-3:], strict=True)
     out = arguments["out"]
     kernels.separable_filter(add=add if add is None else like(out, add), centre=centre, **arguments)
@@ -74,20 +72,18 @@ def resize_backward(grad: Tensor, size: list[int], align_corners: bool) -> Tenso
         return _filter(grad, size, 4)
     # One axis at a time, so the work is the sum of the axes' factors and not their product.
     for axis, side in enumerate(size, 2):
-        out, resized = (
-            _empty_resized(grad, [*size[: axis - 1], *grad.shape[axis + 1 :]]),
-            grad.shape[axis],
-        )
+        out = _empty_resized(grad, [*size[: axis - 1], *grad.shape[axis + 1 :]])
+        resized = grad.shape[axis]
         step = _source_step(side, resized, align_corners)
         # A source pixel reaches the targets that sample within one pixel of it.
         span = min(math.ceil(2 / step) + 2, resized) if step else resized
         kernels.resize_axis_backward(
             out=out,
             grad=channels_last(grad),
-            pixels=out.numel() // grad.shape[1],
-            size=side,
+            planes=grad.shape[0] * math.prod(grad.shape[2:axis]),
+            out_height=side,
+            out_width=math.prod(grad.shape[axis + 1 :]),
             resized=resized,
-            inner=math.prod(grad.shape[axis + 1 :]),
             span=span,
             RUN=4 if span <= 16 else 32,
             step=step,

@@ -37,4 +37,4 @@ def clean_occlusions(occluded: Tensor) -> Tensor:
 def _clean(occluded: Tensor, steps: Any) -> Tensor:
     occluded = steps.drop_small_regions(occluded, MIN_REGION)
     occluded = ~steps.drop_small_regions(~occluded, MIN_HOLE)
-    return reference.close(occluded, CLOSING_RADIUS)
+    return steps.close(occluded, CLOSING_RADIUS)

@@ -10,5 +10,5 @@ from stereo_accel.kernels.runtime.precision import autocast
 def depthwise_gate(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (x,) = autocast(x)
     if use_kernel("NAFBlock", x):
-        return op.depthwise_gate(x, op.pack_taps(weight.flatten(1), bias))
+        return op.depthwise_gate(x, weight.flatten(1).contiguous(), bias.contiguous())
     return reference.depthwise_gate(x, weight, bias)

@@ -5,8 +5,8 @@ two channels of a few neighbouring pixels, which share their loads. So one row o
 of `[THREADS, LANES]` tensors, with an entry for each of those pixels.
 
 The 2C channels come as two `[B, H, W, C]` halves, either separate tensors or slices of one. `taps`
-is `[10, 2C]` in float32: the nine weights and then the bias. A launch whose `gain` is 0 does
-nothing, because stochastic depth has skipped its block.
+are the dense `[2C, 9]` weights and the bias. A launch whose `gain` is 0 does nothing, because
+stochastic depth has skipped its block.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Gate:
     def forward(
         self,
         halves: Sequence[Tensor],
-        taps: Tensor,
+        taps: tuple[Tensor, Tensor],
         out: Tensor,
         sums: Tensor | None = None,
         gain: Tensor | None = None,
@@ -62,15 +62,16 @@ class Gate:
     def backward(
         self,
         halves: Sequence[Tensor],
-        taps: Tensor,
+        taps: tuple[Tensor, Tensor],
         grad: Tensor,
         d_halves: Sequence[Tensor],
         d_taps: Tensor,
         image_grad: Tensor | None = None,
         gain: Tensor | None = None,
     ) -> None:
-        """Fill `d_halves`, laid out as `halves`, and `d_taps`, `[backward_strips, 10, 2C]`.
+        """Fill `d_halves`, laid out as `halves`, and `d_taps`, `[backward_strips, 20C]`.
 
+        A row of `d_taps` is a partial sum of the weights' gradient, followed by the bias's.
         `image_grad`, `[B, C]`, is added to the gradient of every pixel of its image.
         """
         _gate_backward(
@@ -94,7 +95,8 @@ def _rows(height: int, strips: int) -> int:
 
 
 def _tiles(LANES: int) -> list[Tile]:
-    return [{"num_warps": LANES // 16}]  # two channels a thread
+    """Two channels a thread, and registers for 12 warps on a multiprocessor."""
+    return [{"num_warps": LANES // 16, "maxnreg": 168}]
 
 
 @triton.jit
@@ -149,10 +151,11 @@ def _load_row(
 
 
 @triton.jit
-def _load_taps(taps: tl.tensor, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _load_taps(taps: tl.tuple, half: "tl.tensor | int", c: tl.tensor, C: tl.constexpr) -> tl.tuple:
     loaded: tl.tuple = ()
     for tap in tl.static_range(10):
-        loaded += (load_vector(taps + tap * 2 * C, c, C),)
+        source = taps[0] + (half * C + c) * 9 + tap if tap < 9 else taps[1] + half * C + c
+        loaded += (tl.load(source, c < C, 0).to(tl.float32)[None, :],)
     return loaded
 
 
@@ -188,7 +191,7 @@ def _convolve(row: tl.tuple, k: tl.tuple, pending: tl.tuple) -> tl.tuple:
 )
 def _gate(
     halves: tl.tuple,
-    taps: tl.tensor,
+    taps: tl.tuple,
     out: tl.tensor,
     sums: "tl.tensor | None",
     gain: "Unaligned",
@@ -203,7 +206,7 @@ def _gate(
         return
     strip, image, first, stop, place = _find_strip(tl.program_id(0), height, width, rows, C, LANES)
     c = place[1]
-    a_taps, b_taps = _load_taps(taps, c, C), _load_taps(taps + C, c, C)
+    a_taps, b_taps = _load_taps(taps, 0, c, C), _load_taps(taps, 1, c, C)
     a_pending = (_zeros(PIXELS, LANES), _zeros(PIXELS, LANES))
     b_pending, total = a_pending, tl.full((THREADS, LANES), 0.0, tl.float32)
     for y in range(first - 1, stop + 1):
@@ -231,7 +234,7 @@ def _gate(
 )
 def _gate_backward(
     halves: tl.tuple,
-    taps: tl.tensor,
+    taps: tl.tuple,
     grad: tl.tensor,
     image_grad: "tl.tensor | None",
     d_halves: tl.tuple,
@@ -256,7 +259,7 @@ def _gate_backward(
         own, other, d_own = other, own, d_halves[1]
     strip, image, first, stop, place = _find_strip(program, height, width, rows, C, LANES)
     c = place[1]
-    k, other_taps = _load_taps(taps + half * C, c, C), _load_taps(taps + (1 - half) * C, c, C)
+    k, other_taps = _load_taps(taps, half, c, C), _load_taps(taps, 1 - half, c, C)
     flipped = (k[8], k[7], k[6], k[5], k[4], k[3], k[2], k[1], k[0], tl.full((), -0.0, tl.float32))
     if image_grad is not None:
         d_image = load_vector(image_grad + image * C, c, C)
@@ -293,6 +296,7 @@ def _gate_backward(
                     total += own_row * d[x + 1]
             summed += (total,)
         above, level, d_taps = level, below, summed
-    partial += strip.to(tl.int64) * (20 * C) + half * C + c
+    partial += strip.to(tl.int64) * (20 * C)
     for tap in tl.static_range(10):
-        tl.store(partial + tap * 2 * C, tl.sum(d_taps[tap], 0), c < C)
+        offset = (half * C + c) * 9 + tap if tap < 9 else (18 + half) * C + c
+        tl.store(partial + offset, tl.sum(d_taps[tap], 0), c < C)

@@ -12,24 +12,21 @@ from stereo_accel.kernels.runtime.registration import LazyModule, kernel_op, sav
 kernels = LazyModule(f"{__package__}.kernels")
 
 
-def pack_taps(weight: Any, bias: Tensor) -> Tensor:
-    """`[..., 2C, 9]` weights and their biases as `[..., 10, 2C]` in float32."""
-    return torch.cat([weight.mT, bias.unsqueeze(-2)], -2).float().contiguous()
-
-
-@kernel_op(flops=lambda x, _: 18 * math.prod(x))
-def depthwise_gate(x: Tensor, taps: Tensor) -> Tensor:
-    out, halves = _output(x, taps), _dense(x).chunk(2, 3)
-    kernels.Gate(halves[0], x.shape[1]).forward(halves, taps, _dense(out))
+@kernel_op(flops=lambda x, *_: 18 * math.prod(x))
+def depthwise_gate(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    out, halves = _output(x), _dense(x).chunk(2, 3)
+    kernels.Gate(halves[0], x.shape[1]).forward(halves, (weight, bias), _dense(out))
     return out
 
 
-@kernel_op(flops=lambda _, x, __: 36 * math.prod(x))
-def depthwise_gate_backward(grad: Tensor, x: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
-    (d_x, d_taps), halves = _gradients(grad, x, taps), _dense(x).chunk(2, 3)
+@kernel_op(flops=lambda grad, x, *_: 36 * math.prod(x))
+def depthwise_gate_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    (d_x, d_taps), halves = _gradients(grad, x), _dense(x).chunk(2, 3)
     gate = kernels.Gate(halves[0], x.shape[1])
-    partial = taps.new_empty((gate.backward_strips, *taps.shape))
-    gate.backward(halves, taps, _dense(grad), _dense(d_x).chunk(2, 3), partial)
+    partial = d_taps.new_empty((gate.backward_strips, len(d_taps)))
+    gate.backward(halves, (weight, bias), _dense(grad), _dense(d_x).chunk(2, 3), partial)
     return d_x, torch.sum(partial, 0, out=d_taps)
 
 
@@ -38,19 +35,23 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 @depthwise_gate.register_fake
-def _output(x: Tensor, taps: Tensor) -> Tensor:
+def _output(x: Tensor, *_: Tensor) -> Tensor:
     return empty_channels_last((x.shape[0], x.shape[1] // 2, *x.shape[2:]), x)
 
 
 @depthwise_gate_backward.register_fake
-def _gradients(grad: Tensor, x: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
-    return empty_channels_last(x.shape, x), torch.empty_like(taps)
+def _gradients(grad: Tensor, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return empty_channels_last(x.shape, x), x.new_empty(10 * x.shape[1], dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
     save(ctx, *inputs)
 
 
-depthwise_gate.register_autograd(
-    lambda ctx, grad: depthwise_gate_backward(grad, *saved(ctx)), setup_context=_save
-)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    x, weight, bias = saved(ctx)
+    d_x, d_taps = depthwise_gate_backward(grad, x, weight, bias)
+    return d_x, d_taps[: weight.numel()].view(weight.shape), d_taps[weight.numel() :]
+
+
+depthwise_gate.register_autograd(_backward, setup_context=_save)

@@ -14,7 +14,7 @@ from torch import Tensor
 from stereo_accel.kernels.pointwise.kernels import Stream, project
 from stereo_accel.kernels.restoration.depthwise_gate.kernels import Gate
 from stereo_accel.kernels.restoration.naf import kernels
-from stereo_accel.kernels.restoration.naf.folding import Folded, channel_group, depthwise_taps, fold
+from stereo_accel.kernels.restoration.naf.folding import Folded, channel_group, fold
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
 from stereo_accel.kernels.restoration.naf.weights import (
     BLOCK,
@@ -158,7 +158,7 @@ def _run_stages(
     """The stages from `first` to `stop`. `tables` also have the block after those, if any."""
     buffers, saved = Buffers(*memory), Saved(*stacks).by_block(depth)
     of_blocks, of_fusions = by_kind(tables)
-    blocks, taps = fold(BLOCK, of_blocks, dtype), depthwise_taps(of_blocks)
+    blocks = fold(BLOCK, of_blocks, dtype)
     fusions = fold(SCAM, of_fusions, dtype, fold_keys=buffers.key_scales is not None)
     factors = (None,) * depth if gains is None else gains.unbind()
     stages = _Stages(x, window, dtype, buffers, pools_globally=bool(blocks) and not window)
@@ -166,16 +166,17 @@ def _run_stages(
         kept, gain, last = saved[index], factors[index], index == depth - 1
         before = Stream(x) if index == 0 else stages.stream_after(saved[index - 1])
         out = Stream(buffers.out) if last else stages.stream_after(kept)
+        taps = of_blocks and of_blocks.depthwise(place)
         if blocks and (index == 0 or not fusions):  # otherwise the SCAM before has done this
             stages.project(before.high, *blocks[place], buffers.expanded)
         if not fusions:
-            stages.block(blocks[place], taps[place], None, before, out, kept, None)
+            stages.block(blocks[place], taps, None, before, out, kept, None)
         elif not blocks:
             stages.queries_from(before.high, fusions[place], kept)
             stages.scam(fusions[place], None, before, before, out, kept, None)
         else:
             mixed = Stream(_kept_or(kept.mixed, buffers.gated), buffers.mixed_low)
-            stages.block(blocks[place], taps[place], fusions[place], before, mixed, kept, gain)
+            stages.block(blocks[place], taps, fusions[place], before, mixed, kept, gain)
             following = None if last else blocks[place + 1]
             stages.scam(fusions[place], following, before, mixed, out, kept, gain)
 
@@ -231,7 +232,7 @@ class _Stages(Chain):
     def block(
         self,
         block: Folded,
-        taps: Tensor,
+        taps: tuple[Tensor, Tensor],
         fusion: Folded | None,
         x: Stream,
         out: Stream,
@@ -239,11 +240,8 @@ class _Stages(Chain):
         gain: Tensor | None,
     ) -> None:
         """A NAFBlock after its first layer, and the start of the SCAM `fusion`."""
-        views, window, gated = (
-            1 + bool(fusion),
-            self.window,
-            _kept_or(kept.gated, self.buffers.gated),
-        )
+        views, window = 1 + bool(fusion), self.window
+        gated = _kept_or(kept.gated, self.buffers.gated)
         self.gate.forward(self.buffers.expanded.unbind(), taps, gated, self.sums, gain)
         pooled = self._pool(block, gated, kept, gain)
         kernels.mix(

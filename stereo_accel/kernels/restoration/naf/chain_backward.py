@@ -5,6 +5,7 @@ leaves it. Parameters' gradients are left as partial sums, to be added up for ma
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from stereo_accel.kernels.pointwise.kernels import (
 )
 from stereo_accel.kernels.restoration.naf import backward_kernels as kernels
 from stereo_accel.kernels.restoration.naf.chain import FLOAT, Chain, Saved, Window
-from stereo_accel.kernels.restoration.naf.folding import Folded, depthwise_taps, fold, unfold
+from stereo_accel.kernels.restoration.naf.folding import Folded, fold, unfold
 from stereo_accel.kernels.restoration.naf.pooling import through_image_gains, window_mean
 from stereo_accel.kernels.restoration.naf.weights import BLOCK, CHANNEL_GAIN, EPS, SCAM, by_kind
 from stereo_accel.kernels.runtime.card import card_of
@@ -45,27 +46,16 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of `x` and of the `tables`."""
     (blocks, fusions), saved = by_kind(tables), Saved(*stacks)
-    layers = fold(BLOCK, blocks, dtype), fold(SCAM, fusions, dtype)
-    stages = _Stages(x, window, dtype, *layers, depthwise_taps(blocks), gains)
+    stages = _Stages(x, window, dtype, blocks, fusions, gains)
     gradients, d_layers = [stages.run(saved, grad, d_queries)], stages.d_layers.totals
-
-    def scaled(d: Tensor) -> Tensor:
-        """Nothing was written for a skipped block."""
-        if gains is None:
-            return d
-        factors = gains.view(-1, *[1] * (d.dim() - 1))
-        return torch.where(factors == 0, 0, d * factors)
-
     if blocks:
-        d_last, d_image_gains = stages.d_channel_gain, stages.d_image_gains
+        d_channel_gain, d_image_gains = stages.d_channel_gain, stages.d_image_gains
         if not window:
-            torch.bmm(d_image_gains.mT, saved.image_means, out=d_last[:, :-1])
-            torch.sum(d_image_gains, 1, out=d_last[:, -1])
-        d_folded = torch.cat([d_layers[:, :, :BLOCK_LAYERS].sum(1), d_last[:, None]], 1)
-        gradients += unfold(BLOCK, blocks, scaled(d_folded), scaled(stages.d_taps.totals))
+            torch.bmm(d_image_gains.mT, saved.image_means, out=d_channel_gain[:, :-1])
+            torch.sum(d_image_gains, 1, out=d_channel_gain[:, -1])
+        gradients += unfold(BLOCK, blocks, gains, d_layers, (d_channel_gain, stages.d_taps.totals))
     if fusions:
-        d_folded = d_layers[:, :, -SCAM_LAYERS:].transpose(1, 2).flatten(1, 2)
-        gradients += unfold(SCAM, fusions, scaled(d_folded))
+        gradients += unfold(SCAM, fusions, gains, d_layers[:, :, -SCAM_LAYERS:])
     return gradients
 
 
@@ -93,14 +83,13 @@ class _Stages(Chain):
         x: Tensor,
         window: Window,
         dtype: torch.dtype,
-        blocks: list[Folded],
-        fusions: list[Folded],
-        taps: Sequence[Tensor],
+        blocks: Any,
+        fusions: Any,
         gains: Tensor | None,
     ) -> None:
         super().__init__(x, window, dtype)
-        self.blocks, self.fusions, self.taps = blocks, fusions, taps
-        self.depth = max(len(blocks), len(fusions))
+        self.blocks, self.fusions = fold(BLOCK, blocks, dtype), fold(SCAM, fusions, dtype)
+        self.block_tables, self.depth = blocks, max(len(self.blocks), len(self.fusions))
         self.gains = (None,) * self.depth if gains is None else gains.unbind()
         self._allocate(self.depth, bool(blocks), bool(fusions))
 
@@ -175,7 +164,7 @@ class _Stages(Chain):
         pixels = batch // views * height * width
         runs, _ = split_pixels(pixels, SHORTEST_RUN, views * count, self.x.device)
         layers = torch.Size((runs, views, count, channels + 1, channels))
-        taps = torch.Size((self.gate.backward_strips * blocks, 10, 2 * channels))
+        taps = torch.Size((self.gate.backward_strips * blocks, 20 * channels))
         budget = max(PARTIAL_BYTES, 5 * depth * self.x.numel() * self.dtype.itemsize // 32)
         group = min(max(1, budget // (4 * (layers.numel() + taps.numel()))), depth)
         self.d_layers, self.d_taps = (_Totals(self, depth, group, each) for each in (layers, taps))
@@ -281,7 +270,7 @@ class _Stages(Chain):
             )
         self.gate.backward(
             self.halves,
-            self.taps[index],
+            self.block_tables.depthwise(index),
             self.d_gated,
             self.d_halves,
             self.d_taps.slot(index),

@@ -4,17 +4,15 @@ A layer becomes `gain * (W (scale * x + shift) + b)`. This happens in every call
 one launch: nothing is cached, so nothing goes stale. `unfold` carries the gradients back.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stereo_accel.kernels.restoration.depthwise_gate.op import pack_taps
 from stereo_accel.kernels.restoration.naf.weights import CHANNEL_GAIN, VALUE, Kind, Tables
-from stereo_accel.kernels.runtime.launch import side, triton_kernel
+from stereo_accel.kernels.runtime.launch import Unaligned, side, triton_kernel
 from stereo_accel.kernels.tiles.attention import LOG2_E
 from stereo_accel.kernels.tiles.pointwise import centred, load_columns, store_columns, tile_order
 
@@ -59,45 +57,51 @@ def fold(
     return list(map(Folded, matrices, biases))
 
 
-def depthwise_taps(blocks: Tables | None) -> Sequence[Any]:
-    """Each NAFBlock's depthwise weights and bias, as the gate's kernels take them."""
-    return pack_taps(blocks.taps, blocks.vectors[:, -2:].flatten(1)).unbind() if blocks else ()
-
-
 def unfold(
-    kind: Kind, tables: Tables, d_folded: Tensor, d_taps: Tensor | None = None
+    kind: Kind,
+    tables: Tables,
+    gains: Tensor | None,
+    d_layers: Tensor,
+    d_others: tuple[Tensor, Tensor] | None = None,
 ) -> list[Tensor]:
-    """The tables' gradients from those of the folded layers, `[blocks, layers, C + 1, C]`.
+    """The tables' gradients from those of the folded layers, each block's scaled by its gain.
 
-    It works in `d_folded`. `d_taps` is the gradient of `depthwise_taps`.
+    `d_layers` is `[blocks, views, layers, C + 1, C]`, or a slice of its layers. A NAFBlock's views
+    share their layers, and a SCAM's have one each. `d_others` are a NAFBlock's gradients of channel
+    attention's layer and of the taps. What belongs to a gain of 0 is not read.
     """
-    rows, vectors, channels = tables.rows, tables.vectors, d_folded.shape[3]
-    weights = rows[:, :-2].unflatten(1, (kind.layers, channels))
-    d_weights, d_biases = d_folded[:, :, :-1], d_folded[:, :, -1, :, None]
-    normed, gained = slice(2 * kind.per_norm), slice(2 * kind.per_norm, 2 * kind.per_norm + 2)
-
-    weight, d_weight, d_bias = (
-        each[:, normed].unflatten(1, (2, kind.per_norm)) for each in (weights, d_weights, d_biases)
+    count, views, _, _, channels = d_layers.shape
+    d_tables = [torch.empty_like(table) for table in tables if table is not None]
+    _unfold(
+        rows=tables.rows,
+        vectors=tables.vectors,
+        d_layers=d_layers,
+        d_others=d_others,
+        gains=gains,
+        d_tables=tuple(d_tables),
+        count=count,
+        C=channels,
+        LAYERS=kind.layers,
+        PER_NORM=kind.per_norm,
+        VECTORS=kind.vectors,
+        VIEWS=views,
+        VIEW_STRIDE=d_layers.stride(1),
     )
-    d_norms = torch.stack([(d * weight).sum((2, 3)) for d in (d_weight, d_bias)], 2).flatten(1, 2)
-    norms = vectors[:, kind.layers : kind.layers + 4, None, None]
-    d_weight.mul_(norms[:, 0::2]).addcmul_(d_bias, norms[:, 1::2])
-
-    d_gains = (d_weights[:, gained] * weights[:, gained]).sum(3)
-    d_gains.addcmul_(d_biases[:, gained, :, 0], vectors[:, gained])
-    d_weights[:, gained].mul_(rows[:, -2:, :, None])
-    d_biases[:, gained].mul_(rows[:, -2:, :, None])
-
-    parts = [[*d_weights.unbind(1), d_gains], [d_biases[..., 0], d_norms]]
-    if d_taps is not None:
-        parts[1].append(d_taps[:, 9].unflatten(1, (2, channels)))
-        parts.append([d_taps[:, :9].mT.contiguous()])
-    return [torch.cat(part, 1).to(like.dtype) for part, like in zip(parts, tables, strict=False)]  # type: ignore[union-attr]
+    return d_tables
 
 
 @triton.jit
 def _load(address: tl.tensor, present: tl.tensor, absent: tl.constexpr) -> tl.tensor:
     return tl.load(address, present, absent).to(tl.float32)
+
+
+@triton.jit
+def _neighbours(
+    layer: tl.tensor, C: tl.constexpr, LAYERS: tl.constexpr, PER_NORM: tl.constexpr
+) -> tl.tuple:
+    """Whether a norm precedes the layer and where that is, and the same for a gain after it."""
+    normed, norm_at = layer < 2 * PER_NORM, (LAYERS + layer // PER_NORM * 2) * C
+    return normed, norm_at, layer // 2 == PER_NORM, (LAYERS * C + layer % 2) * C
 
 
 @triton.jit
@@ -112,8 +116,7 @@ def _folded_rows(
     PER_NORM: tl.constexpr,
 ) -> tl.tuple:
     """The rows `outs` of a layer's folded matrix and bias, in float32."""
-    normed, norm_at = layer < 2 * PER_NORM, (LAYERS + layer // PER_NORM * 2) * C
-    gained, gain_at = (layer // 2 == PER_NORM), (LAYERS * C + layer % 2) * C
+    normed, norm_at, gained, gain_at = _neighbours(layer, C, LAYERS, PER_NORM)
     scale = _load(vectors + norm_at + ins, normed & (ins < C), 1.0)[None, :]
     shift = _load(vectors + norm_at + C + ins, normed & (ins < C), 0.0)[None, :]
     weight = load_columns(rows + layer * C * C, (outs, outs < C), ins, C, C).to(tl.float32)
@@ -185,3 +188,68 @@ def _fold(
         matrix, bias = _folded_rows(rows, vectors, layer, outs, ins, C, LAYERS, PER_NORM)
         store_columns(matrices, (places, places < C), c, matrix, C, C)
         tl.store(biases + places, bias, places < C)
+
+
+@triton_kernel(programs=lambda count, LAYERS: count * LAYERS, writes=("d_tables",))
+def _unfold(
+    rows: tl.tensor,
+    vectors: tl.tensor,
+    d_layers: tl.tensor,
+    d_others: "tl.tuple | None",
+    gains: "Unaligned",
+    d_tables: tl.tuple,
+    C: tl.constexpr,
+    LAYERS: tl.constexpr,
+    PER_NORM: tl.constexpr,
+    VECTORS: tl.constexpr,
+    VIEWS: tl.constexpr,
+    VIEW_STRIDE: tl.constexpr,
+) -> None:
+    block, first_layer = tl.program_id(0) // LAYERS, tl.program_id(0) % LAYERS
+    normed, norm_at, gained, gain_at = _neighbours(first_layer, C, LAYERS, PER_NORM)
+    if normed & (first_layer % PER_NORM != 0):
+        return  # one program takes all the layers of a norm, whose gradient is their sum
+    row_origin, vector_origin = block * (LAYERS * C + 2) * C, block * VECTORS * C
+    rows, d_rows = rows + row_origin, d_tables[0] + row_origin
+    vectors, d_vectors = vectors + vector_origin, d_tables[1] + vector_origin
+    factor = tl.full((), 1.0, tl.float32) if gains is None else tl.load(gains + block)
+    ran = tl.where(factor == 0, 0, 1)
+
+    c = tl.arange(0, side(C))
+    scale = _load(vectors + norm_at + c, normed & (c < C), 1.0)[None, :]
+    shift = _load(vectors + norm_at + C + c, normed & (c < C), 0.0)[None, :]
+    d_scale, d_shift = tl.full((side(C),), 0.0, tl.float32), tl.full((side(C),), 0.0, tl.float32)
+    for layer in range(first_layer, first_layer + tl.where(normed, PER_NORM, 1)):
+        source, copies = d_layers + block * VIEWS * VIEW_STRIDE, ran
+        if d_others is None:
+            source += layer % 2 * VIEW_STRIDE + layer // 2 * (C + 1) * C
+        elif layer == _CHANNEL_GAIN:
+            source = d_others[0] + block * (C + 1) * C
+        else:
+            source, copies = source + layer * (C + 1) * C, copies * VIEWS
+        for first in range(0, C, _ROWS):
+            outs = first + tl.arange(0, _ROWS)
+            at = (outs, outs < C)
+            d_weight = tl.full((_ROWS, side(C)), 0.0, tl.float32)
+            d_bias = tl.full((_ROWS,), 0.0, tl.float32)
+            for view in range(copies):
+                d_weight += factor * load_columns(source + view * VIEW_STRIDE, at, c, C, C)
+                d_bias += factor * _load(source + view * VIEW_STRIDE + C * C + outs, at[1], 0.0)
+            weight = load_columns(rows + layer * C * C, at, c, C, C).to(tl.float32)
+            gain = _load(rows + gain_at + outs, gained & at[1], 1.0)
+            bias = _load(vectors + layer * C + outs, at[1], 0.0)
+            unfolded = (d_weight * scale + d_bias[:, None] * shift) * gain[:, None]
+            store_columns(d_rows + layer * C * C, at, c, unfolded, C, C)
+            tl.store(d_vectors + layer * C + outs, d_bias * gain, at[1])
+            d_gain = tl.sum(d_weight * weight, 1) + d_bias * bias
+            tl.store(d_rows + gain_at + outs, d_gain, gained & at[1])
+            d_scale += tl.sum(d_weight * weight, 0)
+            d_shift += tl.sum(d_bias[:, None] * weight, 0)
+    tl.store(d_vectors + norm_at + c, d_scale, normed & (c < C))
+    tl.store(d_vectors + norm_at + C + c, d_shift, normed & (c < C))
+
+    if d_others is not None and first_layer == _CHANNEL_GAIN:
+        i = tl.arange(0, 32 * side(C))  # 18C depthwise weights, and then 2C biases
+        d_taps = factor * _load(d_others[1] + block * 20 * C + i, (i < 20 * C) & (ran == 1), 0.0)
+        tl.store(d_tables[2] + block * 18 * C + i, d_taps, i < 18 * C)
+        tl.store(d_vectors + (VECTORS - 20) * C + i, d_taps, (i >= 18 * C) & (i < 20 * C))

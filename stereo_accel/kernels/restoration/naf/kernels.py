@@ -234,8 +234,9 @@ def fuse_views(
             query = load_tile(*query, C)
     else:
         keys, values, scales = other, None, key_scales + (1 - view) * half
-        layer = find_layer(*layers, QUERY + view, C, True)
-        query = tl.dot(load_tile(x[0], live, C), layer[0], input_precision=PRECISION)
+        layer = find_layer(*layers, QUERY + view, C, side(C) == OUTER)
+        query = tl.full((BLOCK, side(C)), 0.0, tl.float32)
+        query = add_product(query, load_tile(x[0], live, C), layer, C, PRECISION, OUTER)
         query *= tl.load(key_scales + at[0], live[1], 0.0)[:, None]
         query = (query + load_vector(layer[1], c, C)).to(x[0].dtype.element_ty)
     span = (tl.full((), 1, tl.int32), keys_in_row, length)
@@ -245,6 +246,8 @@ def fuse_views(
         CHUNK=QUERY_CHUNK, key_scales=scales,
     )  # fmt: skip
     average = average.to(layers[0].dtype.element_ty)
+    if BLOCK * side(C) > 8192:  # or ptxas starts the loads below too early, and spills
+        tl.debug_barrier()
     value = find_layer(*layers, VALUE + view, C, side(C) == OUTER)
     if expanded is not None:
         expand = find_pair(following, EXPAND, C, side(C) == CHUNK)

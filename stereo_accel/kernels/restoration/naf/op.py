@@ -30,7 +30,7 @@ def _forward_flops(x: Any, parameters: Any, blocks: int, *_: Any) -> int:
 
 
 def _backward_flops(grad: Any, _d: Any, x: Any, _s: Any, tables: Any, *_: Any) -> int:
-    return 2 * _flops(x, *(kind.rows[0] if kind else 0 for kind in by_kind(tables)))  # type: ignore[arg-type]
+    return 2 * _flops(x, *(kind.rows[0] if kind else 0 for kind in by_kind(tables)))
 
 
 @kernel_op(flops=_forward_flops)

@@ -37,7 +37,11 @@ class Tables(NamedTuple):
 
     rows: Tensor  # [blocks, layers * C + 2, C]: the matrices, then beta and gamma
     vectors: Tensor  # [blocks, layers + 4 or 6, C]: biases, the two norms, the depthwise bias
-    taps: Tensor | None = None  # [blocks, 2C, 9]
+    taps: Any = None  # [blocks, 2C, 9]
+
+    def depthwise(self, block: int) -> tuple[Tensor, Tensor]:
+        """A NAFBlock's depthwise weights and bias, as the gate's kernels take them."""
+        return self.taps[block], self.vectors[block, -2:]
 
 
 class Kind(NamedTuple):
@@ -99,7 +103,7 @@ class Parameters:
         return [[tensor.shape for tensor in part] for part in parts]
 
 
-def by_kind(tables: Sequence[Any]) -> tuple[Tables | None, Tables | None]:
-    """The NAFBlocks' three tables and the SCAMs' two, from a row of those that a chain has."""
+def by_kind(tables: Sequence[Any]) -> tuple[Any, Any]:
+    """The NAFBlocks' three tables and the SCAMs' two, from those that a chain has, or None."""
     blocks, fusions = ((), tables) if len(tables) == 2 else (tables[:3], tables[3:])
     return Tables(*blocks) if blocks else None, Tables(*fusions) if fusions else None

@@ -174,7 +174,7 @@ def _convolve(row: tl.tuple, k: tl.tuple, pending: tl.tuple) -> tl.tuple:
 
     Returns the row above, which is now complete, and the next two pending rows.
     """
-    done, level, below = (), (), ()
+    done, level, below = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for x in tl.static_range(len(row) - 2):
         left, centre, right = row[x], row[x + 1], row[x + 2]
         done += (pending[0][x] + left * k[6] + centre * k[7] + right * k[8],)

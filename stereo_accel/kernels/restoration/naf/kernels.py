@@ -148,7 +148,7 @@ def mix(
     project = find_layer(*layers, PROJECT, C, side(C) == OUTER)
     widen = find_pair(layers, WIDEN, C, side(C) == CHUNK)
     narrow = find_layer(*layers, NARROW, C, side(C) == CHUNK)
-    if queries is not None:
+    if fusion is not None and queries is not None:
         query = find_layer(*fusion, QUERY + view, C, side(C) == CHUNK)
     if column_means is None:
         attention = load_vector(image_gains + line * C, tile_order(c, GROUP), C)

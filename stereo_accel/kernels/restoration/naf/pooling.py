@@ -156,7 +156,7 @@ def _window_mean(
             place = own[:, None] - window_start(other, length, size)[None, :]
         else:
             place = other[None, :] - window_start(own + offset, length, size)[:, None]
-        band = place.to(tl.uint32) < size.to(tl.uint32)
+        band = place.to(tl.uint32) < tl.cast(size, tl.uint32)
         total = tl.dot(band.to(values.dtype), values, total, input_precision=PRECISION)
     total, at = total * (1 / size), (origin + own.to(tl.int64) * inner, own < count)
     if matrices is None:

@@ -106,5 +106,6 @@ def test_every_public_operator_and_model_has_a_case():
             "CostVolume": "cost_volume",
             "SoftArgmin": "soft_argmin",
             "dense_block": "DenseBlock",
+            "PositionBias": "attention_bias",
         }
         assert thin.get(name, name) in names

@@ -344,13 +344,21 @@ def _load_query(
     head: tl.tensor,
     CV: tl.constexpr,
     HEADS: tl.constexpr,
+    result: "tl.tensor | None" = None,
 ) -> tl.tuple:
-    """What the backward pass needs of a tile of queries. It is zero for unreal ones."""
-    return (
-        load_tokens(grad + head * CV, tile, CV, HEADS * CV),
-        tl.load(_per_token(logsumexp, tile, head, HEADS), tile[2], 0.0),
-        tl.load(_per_token(delta, tile, head, HEADS), tile[2], 0.0),
-    )
+    """What the backward pass needs of a tile of queries, with zeros for padding.
+
+    Given the forward pass's `result`, it computes `delta` and stores it.
+    """
+    grads = load_tokens(grad + head * CV, tile, CV, HEADS * CV)
+    normalisers = tl.load(_per_token(logsumexp, tile, head, HEADS), tile[2], 0.0)
+    if result is None:
+        deltas = tl.load(_per_token(delta, tile, head, HEADS), tile[2], 0.0)
+    else:
+        results = load_tokens(result + head * CV, tile, CV, HEADS * CV)
+        deltas = tl.sum(results.to(tl.float32) * grads, 1)
+        tl.store(_per_token(delta, tile, head, HEADS), deltas, tile[2])
+    return grads, normalisers, deltas
 
 
 @triton.jit
@@ -448,11 +456,7 @@ def _backward(
     scored = load_tokens(own + head * C, tile, C, OWN_STRIDE)
     d_scored = tl.full((BLOCK, side(C)), 0.0, tl.float32)
     if own_grad is not None:
-        query = _load_query(own_grad, own_logsumexp, own_delta, tile, head, CV, HEADS)
-        if own_result is not None:
-            result = load_tokens(own_result + head * CV, tile, CV, HEADS * CV)
-            query = (query[0], query[1], tl.sum(result.to(tl.float32) * query[0], 1))
-            tl.store(_per_token(own_delta, tile, head, HEADS), query[2], tile[2])
+        query = _load_query(own_grad, own_logsumexp, own_delta, tile, head, CV, HEADS, own_result)
     if other_grad is not None:
         value = _load_value(own_value, scored, tile, head, CV, VALUE_STRIDE)
         d_value = tl.full((BLOCK, side(CV)), 0.0, tl.float32)
@@ -464,7 +468,7 @@ def _backward(
         offset = first - other_first
         partner = load_tokens(other + head * C, partners, C, OTHER_STRIDE)
         products = tl.dot(scored, tl.trans(partner), input_precision=PRECISION)
-        if own_grad is None and bias is None:  # an unreal query has weight 1 and no gradient
+        if own_grad is None and bias is None:  # a padding query has weight 1 and no gradient
             scores = masked_scores(products, None, offset, scale, bias, band, BAND)
         else:
             scores = masked_scores(products, partners, offset, scale, bias, band, BAND)

@@ -111,7 +111,7 @@ def masked_scores(
 ) -> tl.tensor:
     """Scores in base 2, with -inf where a pair is excluded.
 
-    `partners` is the columns' `token_tile`, or None if unreal columns do no harm. `offset` is the
+    `partners` is the columns' `token_tile`, or None if padding columns do no harm. `offset` is the
     disparity of the first pair, and `bias` points at the entry for disparity 0, in base 2.
     """
     own_x, other_x = tl.arange(0, products.shape[0]), tl.arange(0, products.shape[1])

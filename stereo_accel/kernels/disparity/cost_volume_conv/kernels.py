@@ -140,7 +140,7 @@ def correct_edges(
     C: tl.constexpr,
     BW: tl.constexpr,
 ) -> None:
-    """Overwrite the outputs that have only some of their taps. A few are written twice, alike.
+    """Overwrite the outputs that have only some of their taps.
 
     In each row, those are the first and last levels. At every level, they are also the first and
     last columns, and those whose match is within `reach` of either side of the right view.
@@ -151,9 +151,15 @@ def correct_edges(
     d, place = inner // (4 * reach + 2), inner % (4 * reach + 2)
     x = start + d * step + place - reach + tl.where(place < 2 * reach, 0, width - 2 * reach)
     x = tl.where(place < 4 * reach, x, (place - 4 * reach) * (width - 1))
+    # Where these sets overlap, the earlier one writes the output.
+    shifted = x - start - d * step + reach
+    skip = ~_within(d - 1, depth - 2) | ((place > 4 * reach) & (width == 1))
+    skip |= (place >= 2 * reach) & _within(shifted, 2 * reach)
+    skip |= (place >= 4 * reach) & _within(shifted - width, 2 * reach)
+    skip = tl.where(index < 2 * columns, (index >= columns) & (depth == 1), skip)
     d = tl.where(index < 2 * columns, tl.where(index < columns, 0, depth - 1), d)
     x = tl.where(index < 2 * columns, first_column + index % columns, x)
-    live, channel = (d < depth) & _within(x - first_column, columns), tl.arange(0, side(C))[None, :]
+    live, channel = ~skip & _within(x - first_column, columns), tl.arange(0, side(C))[None, :]
 
     total = tl.zeros((BW, side(C)), tl.float32)
     for tap in tl.static_range(9):

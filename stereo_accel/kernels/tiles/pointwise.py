@@ -227,19 +227,6 @@ def linear(
 
 
 @triton.jit
-def linear_backward(
-    grad: tl.tensor,
-    matrices: tl.tensor,
-    index: "tl.tensor | int",
-    C: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    c = tl.arange(0, side(C))
-    matrix = load_matrix(matrices + index * C * C, c, c, C, C)
-    return tl.dot(grad.to(matrix.dtype), matrix, input_precision=PRECISION)
-
-
-@triton.jit
 def _load_square(base: tl.tensor, outs: tl.tensor, ins: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """`outs` and `ins` are a column and a row, or for the transpose a row and a column."""
     if side(C) == C:  # a mask would cost an instruction for every register that is loaded

@@ -38,6 +38,11 @@ def pair(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", ["upscale", "enhance", "disparity"])
 def test_a_command_agrees_with_the_cpu(command, pair, tmp_path):
+    if command == "enhance":  # it would leave a lossless picture as it is
+        for path in pair:
+            Image.open(path).save(path.with_suffix(".jpg"), quality=30)
+        pair = [path.with_suffix(".jpg") for path in pair]
+
     def result(device):
         output = tmp_path / (f"{device}.pfm" if command == "disparity" else device)
         run(command, *pair, "-o", output, "--device", device)

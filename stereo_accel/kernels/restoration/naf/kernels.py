@@ -69,7 +69,8 @@ def _fuse_tiles(
     tripled = SCORE_PRECISION == "tf32x3"
     if layers.matrices.dtype == torch.float32:
         rows = [(64, 32, 32, 32, 4, 2), (32, 32, 32, 32, 4, 2)]
-        rows = rows[::-1] if C > 64 and (tripled or arch not in WARP_GROUPS) else rows
+        if C > 64:  # with 16 whole rows each, two warps exchange less through shared memory
+            rows = rows[::-1] if tripled else [(32, 32, 32, 32, 2, 2), rows[1]]
     elif arch in WARP_GROUPS:  # training crops have short rows, which 32 keys overshoot less
         rows = [(64, 64, 128, 128, 4, 3), (64, 32, 128, 32 if C > 64 else 64, 4, 3)]
         rows = rows if logsumexp is None else rows[::-1]

@@ -19,7 +19,7 @@ def soft_argmin(
     values: Tensor | None = None,
     top_k: int | None = None,
 ) -> Tensor:
-    """The expected index under a softmax along the disparity axis, where larger is likelier.
+    """The expected disparity index under `softmax(cost)`. As in PSMNet, the highest cost wins.
 
     Args:
         cost: `[B, D, H, W]`.

@@ -76,6 +76,6 @@ def _timed_run(
         row["Eager PyTorch"] = f"{plain.seconds * 1000:.1f} ms, {plain.peak_bytes / 2**20:.0f} MiB"
         row["Mean difference from it"] = f"{difference:.1e} {unit}"
     else:
-        row["Difference from plain PyTorch"] = "none: this is plain PyTorch"
+        row["Difference from plain PyTorch"] = "not measured: no GPU kernel ran"
     table.append(row)
     return ours.result

@@ -60,10 +60,10 @@ class TritonKernel:
     that the kernel itself does not take) and the GPU's `arch` and `multiprocessors`.
 
     Args:
-        programs: Counts the programs, from the tile too. The grid has one dimension, as the other
-            two stop at 65,535.
-        candidates: Tiles, the default first: constants and options such as `num_warps`. A function
-            that lists them may look at constants and dtypes, but not at sizes.
+        programs: Gives the grid's size, from the arguments and the tile. The grid has one
+            dimension, as the other two stop at 65,535.
+        candidates: Autotuning configs ("tiles"), the default first: constants and options such as
+            `num_warps`. A function that lists them may look at constants and dtypes, but not sizes.
         derived: Gives further integer arguments that depend on both the tile and the size.
         writes: The tensors that the kernel fills.
         updates: Those that it reads and also writes.

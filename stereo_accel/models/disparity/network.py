@@ -184,7 +184,8 @@ class CostVolumeNetwork(nn.Module):
         check_views(left, right, 3)
         (batch, _, height, width), disparities = left.shape, self._range(disparities)
         # The views share every launch, but in training each has its own batch statistics.
-        both = run(LayerOutput(self.prepare(torch.cat([left, right])), 2), self.feature_extraction)
+        extractor = self.feature_extraction
+        both = run(LayerOutput(self.prepare(torch.cat([left, right])), views=2), extractor)
         left, right = both.value.unflatten(0, (2, batch)).unbind()
         costs, levels = self.costs(left, right, disparities), self.levels(disparities)
 
@@ -229,7 +230,7 @@ class CostVolumeNetwork(nn.Module):
             disparities: What to search, in place of the model's own range.
 
         Returns:
-            The range, grown outwards to whole levels, and upwards until the volume can be halved.
+            The range in quarter-size pixels, rounded outwards and padded at the top for pooling.
 
         Example:
             >>> sa.models.SLEDNet().levels(range(-6, 30))
@@ -312,13 +313,13 @@ class CostVolumeNetwork(nn.Module):
     def _first_volume(
         self, left: Tensor, right: Tensor, levels: range, columns: slice
     ) -> LayerOutput:
-        """`dres0` of the concatenation volume, which is built only for a changed first layer."""
+        """Apply `dres0` to the concatenation volume, unbuilt unless its first layer was edited."""
         layers = unrolled(self.dres0)
         if not (layers and _takes_views(layers[0])):
             volume = run(LayerOutput(cost_volume(left, right, levels, "concat", 1, True)), *layers)
             return LayerOutput(volume.value[..., columns])
         weight, norm, activation = layers.pop(0).weight, None, IDENTITY
-        if layers and is_plain(layers[0]) and is_norm(layers[0], 5):
+        if layers and is_plain(layers[0]) and is_norm(layers[0], axes=5):
             norm = layers.pop(0)
             if layers and is_plain(layers[0]) and (found := activation_of(layers[0])) is not None:
                 activation, layers = found, layers[1:]
@@ -330,7 +331,7 @@ def _takes_views(conv: Any) -> bool:
     """Whether `cost_volume_conv` computes what `conv` makes of the volume."""
     return (
         is_plain(conv)
-        and is_convolution(conv, 5)
+        and is_convolution(conv, axes=5)
         and geometry_of(conv) == keeping_size(3)
         and conv.kernel_size == (3, 3, 3)
         and conv.bias is None

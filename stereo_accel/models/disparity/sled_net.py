@@ -56,7 +56,7 @@ class DecoderStage(nn.Module):
         layers = unrolled(self.project)
         if len(layers) == 2 and is_plain(layers[0]) and is_plain(layers[1]):
             conv, norm = layers
-            if is_convolution(conv, 5) and is_norm(norm, 5) and is_pointwise(conv):
+            if is_convolution(conv, axes=5) and is_norm(norm, axes=5) and is_pointwise(conv):
                 return conv_norm_resized(x, conv, norm, skip, self.align_corners)
         large = resize(x.read(), skip.value.shape[2:], self.align_corners)
         return run(LayerOutput(large), *layers, skip)

@@ -110,7 +110,7 @@ def resized_soft_argmin_forward(
     TOP_K: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    """Each output pixel walks up the levels' cells, which hold at most STEPS outputs each."""
+    """An online softmax for each pixel, with at most STEPS resized levels between two of cost's."""
     image, place = find_pixels(area, PIXELS)
     inside = tl.minimum(place, area - 1)
     along_y, along_x = _axis(height, out_height, ALIGNED), _axis(width, out_width, ALIGNED)

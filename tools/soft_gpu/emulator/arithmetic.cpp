@@ -246,6 +246,16 @@ struct Decoder {
     return x != x ? x : x < -126 ? 0 : x >= 128 ? INFINITY : y;
   }
 
+  // From sm_100 on: the last operand and the result are float32, and the others are halves.
+  template <float (*from)(u32)>
+  bool mixed() {
+    if (s.has("sat") || s.has("rz") || s.has("rm") || s.has("rp")) return false;
+    if (op == "add") return is<float, u32, float>([](u32 a, float c) { return from(a) + c; });
+    if (op == "sub") return is<float, u32, float>([](u32 a, float c) { return from(a) - c; });
+    return op == "fma" && is<float, u32, u32, float>(
+                              [](u32 a, u32 b, float c) { return std::fma(from(a), from(b), c); });
+  }
+
   template <class P>
   bool real() {
     if (s.has("sat") || s.has("relu") || s.has("rz") || s.has("rp") || s.has("xorsign"))
@@ -508,6 +518,7 @@ struct Decoder {
       return true;
     }
     if (t == "f32") return real<Native<float>>();
+    if (s.has("f32")) return t == "f16" ? mixed<from_f16>() : t == "bf16" && mixed<from_bf16>();
     if (t == "f64") return real<Native<double>>();
     if (t == "f16") return real<Half<from_f16, to_f16, false>>();
     if (t == "f16x2") return real<Half<from_f16, to_f16, true>>();

@@ -101,6 +101,25 @@ def test_arithmetic():
 
 
 @triton.jit
+def in_ptx(x, y, CODE: tl.constexpr):
+    i = tl.arange(0, 128)
+    operands = [tl.load(x + i), tl.load(y + i)]
+    tl.store(y + i, tl.inline_asm_elementwise(CODE, "=r,h,r", operands, tl.float32, True, 1))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
+def test_blackwells_mixed_precision(name, dtype):
+    x, y = torch.randint(-9, 10, (128,)).to(dtype), torch.randint(10**5, (128,)).float()
+    for code, expected in (
+        (f"add.rn.f32.{name} $0, $1, $2;", x + y),
+        (f"sub.rn.f32.{name} $0, $1, $2;", x - y),
+        (f"fma.rn.f32.{name} $0, $1, $1, $2;", x * x + y),
+    ):
+        in_ptx[(1,)](x.cuda(), result := y.cuda(), code)
+        assert torch.equal(result.cpu(), expected), code
+
+
+@triton.jit
 def double(x, out, shift, CLAIMS_ALIGNMENT: tl.constexpr = False):
     i = tl.arange(0, 512)
     tl.store(

@@ -56,7 +56,8 @@ def _load_filters(
     """For each of three planes, its `[taps * inputs, 32]` filters, split as by `_as_operands`."""
     TILES: tl.constexpr = (IN + 31) // 32 * 3 * ACROSS
     SPLIT: tl.constexpr = triton.next_power_of_2(TILES) // 2
-    PAIR: tl.constexpr = (1, 2) if BACKWARD else (2, 1)  # two channels are neighbours in memory
+    DOWN: tl.constexpr = 1 if BACKWARD else 2  # two channels are neighbours in memory
+    ALONG: tl.constexpr = 2 // DOWN
     planes = ()  # type: tl.tuple
     for plane in tl.static_range(3):
         parts = ()  # type: tl.tuple
@@ -68,8 +69,8 @@ def _load_filters(
                 at = ((source + 1) * (9 * ACROSS) - 1 - tap) * OUT + output
             else:
                 at = (output * (9 * ACROSS) + tap) * IN + source
-            live = tl.max_constancy((source < IN) & (output < OUT), PAIR)
-            at = tl.max_contiguous(tl.multiple_of(at, PAIR), PAIR)
+            live = tl.max_constancy((source < IN) & (output < OUT), [DOWN, ALONG])
+            at = tl.max_contiguous(tl.multiple_of(at, [DOWN, ALONG]), [DOWN, ALONG])
             parts += (tl.load(weight + at, live, 0.0).to(dtype),)
         planes += (parts,)
     return planes

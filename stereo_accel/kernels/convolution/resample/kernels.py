@@ -52,7 +52,8 @@ def average_pool(
 ) -> None:
     """`RUN` loads are in flight at once."""
     sizes = out_depth, out_height, out_width
-    (image, d, row, column), own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
+    position, own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
+    image, d, row, column = position
     corner = ((image * depth + d * window) * height + row * window) * width + column * window
     deep, tall = tl.minimum(depth, window), tl.minimum(height, window)
     wide = tl.minimum(width, window)
@@ -161,7 +162,8 @@ def resize_axis_backward(
 ) -> None:
     """Shrinks the height of `[planes, resized, width, C]`, `RUN` resized rows at a time."""
     sizes = 1, out_height, out_width
-    (plane, _, index, column), own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
+    position, own, live, channel, channels = _tile(sizes, groups, VECTOR, PIXELS)
+    plane, _, index, column = position
     first = tl.maximum((index - 1 + centre) * inverse_step - centre, 0.0).to(tl.int32)
     total = tl.zeros((RUN, PIXELS, _BLOCK), tl.float32)
     grad += (plane * resized * out_width + column) * channels + channel

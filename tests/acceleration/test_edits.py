@@ -403,7 +403,8 @@ def test_a_copy_is_accelerated_and_follows_its_own_settings(how):
 
 def test_data_parallel_and_its_replicas_use_their_own_weights():
     fast, plain, inputs = *nets(), views()
-    assert_same(nn.DataParallel(fast), nn.DataParallel(plain), inputs, [False])
+    # One card, as the soft GPU has no NCCL to copy weights with.
+    assert_same(nn.DataParallel(fast, [0]), nn.DataParallel(plain, [0]), inputs, [False])
     replica = fast._replicate_for_data_parallel()
     replica.levels = plain.levels = 3
     torch.testing.assert_close(replica(*inputs), plain(*inputs))

@@ -60,3 +60,15 @@ def test_winograd_at_any_depth(size, dilation, slope, group, options):
 def test_a_norm_folds_into_any_convolution_and_a_head_goes_by_planes(conv, last):
     layers = [conv, nn.BatchNorm3d(4), nn.ReLU6(), nn.Conv3d(4, 1, 3, padding=1, bias=last)]
     check(layers, (2, 6, 3, 4, 5), last)
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU, nn.ReLU6, nn.Identity])
+def test_in_training_the_result_may_be_changed_in_place(activation):
+    plain = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), activation()).double()
+    x = torch.randn(2, 4, 6, 6, dtype=torch.float64, requires_grad=True)
+    with mock.patch.object(cpu, "FEWEST_PIXELS", 0):
+        found = [
+            torch.autograd.grad(net(x).mul_(2).sin().sum(), x)
+            for net in (sa.nn.FusedSequential(*plain), plain)
+        ]
+    torch.testing.assert_close(*found)

@@ -18,7 +18,8 @@ class Activation(NamedTuple):
         if self.slope == 1:
             return x
         if self.slope:
-            return F.leaky_relu(x, self.slope, inplace=self.slope > 0)
+            # In place, backward would need the result, which `nn.LeakyReLU` lets its caller change.
+            return F.leaky_relu(x, self.slope, inplace=self.slope > 0 and not x.requires_grad)
         return F.relu_(x) if self.ceiling == math.inf else F.hardtanh_(x, 0.0, self.ceiling)
 
 

@@ -44,7 +44,8 @@ def test_the_families_launch_every_kernel(monkeypatch):
     kernels = [each for each in gc.get_objects() if type(each) is launch.TritonKernel]
     defined = {kernel.full_name for kernel in kernels if not kernel.full_name.startswith("tests.")}
     launched = {kernel for name in FAMILIES for kernel, _ in launches(name, 0, monkeypatch)}
-    assert defined - launched == set()
+    only_on_sm_90 = {"convolution.conv.kernels.weight_gradient"}
+    assert defined - launched == (set() if card_of(CARD).arch == 90 else only_on_sm_90)
 
 
 @pytest.mark.unchecked  # by `--checked`, as it has a checker of its own

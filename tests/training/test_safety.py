@@ -252,6 +252,7 @@ def test_a_users_own_model_trains_resumes_and_loads(tmp_path):
 
     model = new()
     weights = train([OWN, OWN], SCENES, tmp_path / "whole", model=model)
+    model.cpu()
     assert torch.equal(model.first.weight, new().first.weight)
     assert not torch.equal(model.last.weight, new().last.weight)
     torch.testing.assert_close(sa.load(weights, into=Matcher()).state_dict(), model.state_dict())

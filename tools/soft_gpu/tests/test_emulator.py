@@ -179,6 +179,21 @@ def test_a_graph_runs_at_replay_and_not_at_capture():
     assert total.item() == 5120
 
 
+def test_a_graph_draws_what_eager_calls_draw_from_the_same_seed():
+    def draw():
+        return torch.stack([torch.rand(8, device="cuda") for _ in range(2)])
+
+    torch.manual_seed(3)
+    expected, graph = [draw(), draw()], torch.cuda.CUDAGraph()
+    assert torch.stack(expected).unique().numel() == 32
+    with torch.cuda.graph(graph):
+        out = draw()
+    torch.manual_seed(3)
+    for values in expected:
+        graph.replay()
+        assert torch.equal(out, values)
+
+
 def test_pytorch_refuses_what_it_refuses_on_a_card():
     x = torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError, match="same device"):

@@ -9,6 +9,7 @@ import warnings
 
 import torch
 
+from soft_gpu.pytorch.draws import follow_replays
 from soft_gpu.pytorch.libraries import LIBRARY_CALLS
 from soft_gpu.pytorch.memory import IDLE
 from soft_gpu.pytorch.operators import copy, emulate
@@ -22,6 +23,7 @@ NATIVE = {
 
 
 def install() -> None:
+    follow_replays()
     replacements = LIBRARY_CALLS | {"copy_": copy}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about overriding registered kernels

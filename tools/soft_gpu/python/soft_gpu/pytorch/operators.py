@@ -11,7 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
-from soft_gpu.pytorch import memory
+from soft_gpu.pytorch import draws, memory
 from soft_gpu.pytorch.memory import CPU, HALVES, driver, on_gpu, submit, to_cpu, widen
 from soft_gpu.pytorch.profiling import PRODUCTS, log_library_call
 
@@ -47,7 +47,7 @@ def emulate(op: OpOverload, replacement: Callable[..., Any] | None = None) -> No
         elif _synchronises(name, args):
             result = _run_synchronously(name, cpu_kernel, args, kwargs)
         else:
-            compute = _seeded(cpu_kernel, kwargs) if random else cpu_kernel
+            compute = draws.seeded(cpu_kernel, kwargs.get("generator")) if random else cpu_kernel
             result = _run_host_code(original, keys, op, args, kwargs)
             submit(compute, (args, kwargs), result)
         if (folder := os.environ.get("SOFT_GPU_PROFILE")) and not name.startswith("cudnn_"):
@@ -83,7 +83,7 @@ def _wrap_numbers(op: OpOverload, args: Sequence[Any]) -> list[Any]:
         if not (isinstance(value, int | float) and isinstance(declared.type, torch.TensorType)):
             return value
         dtype = torch.float32 if first is None else torch.result_type(first, value)
-        return torch.scalar_tensor(value, dtype=dtype, device=CPU)
+        return torch.tensor(value, dtype=dtype, device=CPU)  # which may overflow to infinity
 
     return list(map(wrap, args, op._schema.arguments))
 
@@ -142,26 +142,6 @@ def _in_float32(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
                 if old is not new:
                     old.copy_(new)
     return result
-
-
-def _seeded(cpu_kernel: CpuKernel, kwargs: dict[str, Any]) -> CpuKernel:
-    """Random values follow the CUDA generator's state, and differ at each replay."""
-    generator = kwargs.get("generator") or torch.cuda.default_generators[torch._C._cuda_getDevice()]
-    if memory.capturing():
-        state = [len(memory.graph_nodes), 0]
-    else:
-        state = [generator.initial_seed(), generator.get_offset()]
-
-    def draw(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        before = torch.default_generator.get_state()
-        torch.default_generator.manual_seed(hash(tuple(state)) % 2**63)
-        state[1] += 1
-        try:
-            return cpu_kernel(args, kwargs)
-        finally:
-            torch.default_generator.set_state(before)
-
-    return draw
 
 
 def _synchronises(name: str, args: Sequence[Any]) -> bool:

@@ -22,7 +22,7 @@ sys.modules["triton"] = None
 import stereo_accel as sa, torch
 from stereo_accel.cli import main
 from stereo_accel.kernels.disparity.cost_volume.extension import build_obstacle
-print(sa.__file__, build_obstacle(), sa.disparity(*torch.rand(2, 3, 32, 64)).shape)
+print(sa.__file__, build_obstacle(), sa.disparity(*torch.rand(2, 3, 32, 64), device="cpu").shape)
 main(["info"])
 """
 

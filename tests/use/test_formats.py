@@ -269,9 +269,9 @@ def test_results_keep_their_inputs_form(
     for side, view in zip("lr", pair, strict=True):
         (here / side).mkdir()
         write(np.ascontiguousarray((view * white).round(), np.uint16))(here / side / name)
-    cli("upscale l r -o out --weights", weights["upscale"])
+    cli("upscale l r -o out --precision fp32 --weights", weights["upscale"])
     given, found = read_picture(f"l/{name}"), read_picture(f"out/left/{result}")
     assert (found.samples.dtype, found.colours.profile) == (given.samples.dtype, PROFILE)
-    expected = np.atleast_3d(sa.upscale(*pair, weights=weights["upscale"])[0])
+    expected = np.atleast_3d(sa.upscale(*pair, weights=weights["upscale"], precision="fp32")[0])
     assert expected.shape[2] == given.samples.shape[2]
     np.testing.assert_allclose(found.samples / white, expected, atol=2 / white)

@@ -194,6 +194,11 @@ def test_a_graph_draws_what_eager_calls_draw_from_the_same_seed():
         assert torch.equal(out, values)
 
 
+def test_inductor_can_time_a_product_that_it_might_pad():
+    a, b = torch.randn(2, 1, 2, device="cuda"), torch.randn(2, 2, 8, device="cuda")
+    torch.testing.assert_close(torch.compile(torch.bmm)(a, b), a @ b)
+
+
 def test_pytorch_refuses_what_it_refuses_on_a_card():
     x = torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError, match="same device"):

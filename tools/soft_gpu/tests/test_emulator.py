@@ -199,6 +199,15 @@ def test_inductor_can_time_a_product_that_it_might_pad():
     torch.testing.assert_close(torch.compile(torch.bmm)(a, b), a @ b)
 
 
+def test_the_gradient_of_a_strided_pointwise_filter_on_an_image():
+    x, weight = torch.randn(2, 3, 64, 128, device="cuda"), torch.randn(32, 3, 1, 1, device="cuda")
+    weight = weight.to(memory_format=torch.channels_last).requires_grad_()
+    expected = x[..., ::2, ::2].sum((0, 2, 3)).expand(32, 3)
+    for _ in range(50):  # a damaged heap takes a while to show
+        (gradient,) = torch.autograd.grad(torch.conv2d(x, weight, stride=2).sum(), weight)
+        torch.testing.assert_close(gradient.flatten(1), expected, atol=0.2, rtol=0)
+
+
 def test_pytorch_refuses_what_it_refuses_on_a_card():
     x = torch.ones(4, device="cuda")
     with pytest.raises(RuntimeError, match="same device"):

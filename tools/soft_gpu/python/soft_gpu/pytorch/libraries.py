@@ -65,7 +65,12 @@ def convolution_backward(
     precision = torch._C._get_fp32_precision_getter("cuda", "conv")
 
     def compute(*tensors: Tensor) -> tuple:
-        operands = (tensor_core_operand(each, precision).contiguous() for each in tensors)
+        # oneDNN overruns a buffer for a strided 1x1 filter with few channels, if they are last.
+        # `contiguous` would leave such a filter's strides as they are.
+        operands = (
+            tensor_core_operand(each, precision).clone(memory_format=torch.contiguous_format)
+            for each in tensors
+        )
         return aten.convolution_backward(*operands, *settings)
 
     submit(compute, (grad, x, weight), outputs)

@@ -94,7 +94,15 @@ _MATCHERS = {
 _SUPER_RESOLUTION = "1x94x311", "8x30x90"
 CASES = [
     *(
-        accelerated(name, build, Inputs.images, "1x384x1248", "2x256x512", accepts=_fits_a_volume)
+        accelerated(
+            name,
+            build,
+            Inputs.images,
+            "1x384x1248",
+            "2x256x512",
+            accepts=_fits_a_volume,
+            stock_syncs=name == "IGEV",  # each lookup copies its offsets from the host
+        )
         for name, build in _MATCHERS.items()
     ),
     accelerated(

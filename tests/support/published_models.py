@@ -197,7 +197,8 @@ class IGEV(nn.Module):
         super().__init__()
         self.maxdisp, self.iterations, self.foundation = maxdisp, iterations, foundation
         self.features, self.context = encoder(c // 2, 96), encoder(c, 2 * c)
-        self.narrow, self.taps = conv(96, 12) if foundation else None, torch.arange(-4.0, 5.0)
+        self.narrow = conv(96, 12) if foundation else None
+        self.register_buffer("taps", torch.arange(-4.0, 5.0), persistent=False)
         self.stem = Switched(nn.Conv3d(32 if foundation else 8, 8, 3, 1, 1, bias=False))
         self.down = Switched(nn.Conv3d(8, 16, 3, 2, 1, bias=False))
         self.up = Switched(nn.ConvTranspose3d(16, 8, 4, 2, 1, bias=False))

@@ -86,6 +86,10 @@ class Case:
     """Which of the sweep's shapes the rivals can run."""
     stock_syncs: bool = False
     """Whether the stock rivals wait for the host, so that no CUDA graph can hold them."""
+    ours_syncs: bool = False
+    """The same for ours."""
+    tiny: Shape | None = None
+    """What `--small` runs, where its group's shape is too small or too slow."""
 
 
 class Setting(NamedTuple):

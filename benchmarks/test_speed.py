@@ -27,7 +27,8 @@ def pytest_generate_tests(metafunc):
         contestants = [OURS, *setting.case.stock] if GPU else [OURS]
         ways = [(contestant, graph) for contestant in contestants for graph in graphs]
         for contestant, graph in ways + [(PLAIN, False)] * (not compiling):
-            if graph and contestant != OURS and setting.case.stock_syncs:
+            case = setting.case
+            if graph and (case.ours_syncs if contestant == OURS else case.stock_syncs):
                 continue
             name = f"{setting}-{contestant}{'-graph' * graph}"
             runs.append(pytest.param(setting, contestant, graph, id=name))

@@ -72,7 +72,7 @@ def headline_settings() -> Iterator[Setting]:
 def small_settings() -> Iterator[Setting]:
     """One tiny setting of each case, in its last mode, to show that every contestant runs."""
     for case in CASES:
-        shape = case.small[0] if case.group == "accelerated" and case.small else SMALL[case.group]
+        shape = case.tiny or SMALL[case.group]
         yield Setting(case, shape, modes(case)[-1], "bf16" if GPU else "fp32", GPU)
 
 

@@ -111,6 +111,7 @@ CASES = [
         _stacked,
         "1x94x311 1x270x480",
         "8x30x90",
+        tiny=Shape(1, 8, 32),
     ),
     accelerated(
         "SC-NAFSSR-S",
@@ -118,6 +119,8 @@ CASES = [
         _stacked,
         *_SUPER_RESOLUTION,
         stock_syncs=True,
+        ours_syncs=True,  # the model cleans up its masks on the host
+        tiny=Shape(1, 8, 32),
     ),
     accelerated(
         "NAFNet",
@@ -127,11 +130,24 @@ CASES = [
         "8x256x256",
         "1x32x64",
         accepts=lambda shape, mode: shape.height % 4 == shape.width % 4 == 0,
+        tiny=Shape(1, 32, 64),
     ),
     accelerated(
-        "PSMNet", published.PSMNet, Inputs.images, "1x384x1248", "3x256x512", accepts=_fits_psmnet
+        "PSMNet",
+        published.PSMNet,
+        Inputs.images,
+        "1x384x1248",
+        "3x256x512",
+        accepts=_fits_psmnet,
+        tiny=Shape(2, 256, 256),
     ),
     accelerated(
-        "iPASSR", published.IPASSR, Inputs.images, *_SUPER_RESOLUTION, "1x8x32", call=_told_the_mode
+        "iPASSR",
+        published.IPASSR,
+        Inputs.images,
+        *_SUPER_RESOLUTION,
+        "1x8x32",
+        call=_told_the_mode,
+        tiny=Shape(1, 8, 32),
     ),
 ]

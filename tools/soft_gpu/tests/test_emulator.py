@@ -200,12 +200,12 @@ def test_inductor_can_time_a_product_that_it_might_pad():
 
 
 def test_the_gradient_of_a_strided_pointwise_filter_on_an_image():
-    x, weight = torch.randn(2, 3, 64, 128, device="cuda"), torch.randn(32, 3, 1, 1, device="cuda")
-    weight = weight.to(memory_format=torch.channels_last).requires_grad_()
+    x = torch.randn(2, 3, 64, 128, device="cuda").bfloat16()
+    weight = torch.randn(32, 1, 1, 3, device="cuda").bfloat16().permute(0, 3, 1, 2).requires_grad_()
     expected = x[..., ::2, ::2].sum((0, 2, 3)).expand(32, 3)
     for _ in range(50):  # a damaged heap takes a while to show
         (gradient,) = torch.autograd.grad(torch.conv2d(x, weight, stride=2).sum(), weight)
-        torch.testing.assert_close(gradient.flatten(1), expected, atol=0.2, rtol=0)
+        torch.testing.assert_close(gradient.flatten(1), expected, atol=0.2, rtol=0.02)
 
 
 def test_pytorch_refuses_what_it_refuses_on_a_card():

@@ -84,7 +84,10 @@ class Stock:
             if children is not None and tuple(getattr(layer, CHILDREN)) != children:
                 return None
             for key, value in settings:
-                if (getattr(layer, key, None) == value) is not True:  # it may now be a tensor
+                # The setting may now be a tensor. `is True` would fail for a float that
+                # `torch.compile` has made symbolic.
+                same = getattr(layer, key, None) == value
+                if not (isinstance(same, bool) and same):
                     return None
             for store, key, shape in tensors:
                 if (tensor := getattr(layer, store).get(key)) is None:

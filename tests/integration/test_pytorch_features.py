@@ -1,6 +1,7 @@
 """Every operator and module under the parts of PyTorch that training code uses."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stereo_accel as sa
 from tests.integration.subjects import Call, assert_close
-from tests.support.parity import DEVICE, GPU, randomised, relative_error
+from tests.support.parity import DEVICE, GPU, randn, randomised, relative_error
 
 # Inductor compiles the backward pass of PyTorch's own convolutions anew for each size.
 WITH_CONVOLUTIONS = ("cost_volume_conv", "ParallaxAttention", "ConvNorm2d")
@@ -28,6 +29,43 @@ def test_one_full_graph_serves_every_size(subject, pytestconfig):
         with subject.kernels(), torch.compiler.set_stance(stance):
             actual = subject.results(inputs, compiled)
         assert_close(actual, subject.expected(inputs))
+
+
+def operators_compiled(module, inputs, dynamic):
+    """The names of our operators in the graphs that `torch.compile` traces."""
+    names = []
+
+    def record(graph, _):
+        for part in graph.modules():  # an autograd function is a graph of its own
+            if isinstance(part, torch.fx.GraphModule):
+                names.extend(str(node.target) for node in part.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(module, fullgraph=True, dynamic=dynamic, backend=record)(*inputs)
+    return {name for name in names if name.startswith("stereo_accel.")}
+
+
+def test_dynamic_shapes_keep_the_fused_kernels(subject):
+    inputs = subject.inputs(2, 4, 6)
+    with subject.kernels():
+        static = operators_compiled(subject.module, inputs, dynamic=False)
+        assert operators_compiled(subject.module, inputs, dynamic=True) == static
+    assert static or not subject.has_kernel
+
+
+def test_a_dynamic_graph_sees_a_changed_float_setting():
+    block = randomised(sa.nn.NAFBlock(8))
+    x = randn(2, 8, 4, 6)
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    with sa.backend("kernel"):
+        before = compiled(x)
+        block.norm1.eps = 0.5
+        after = compiled(x)
+    with sa.backend("reference"):
+        assert_close(after, block(x))
+    assert relative_error(after, before) > 1e-3
 
 
 def test_the_reference_traces_into_one_graph_too(subject):
@@ -105,6 +143,9 @@ def process_group(tmp_path):
 
 @pytest.mark.filterwarnings("error:Grad strides do not match")
 def test_ddp_receives_every_gradient(subject, process_group):
+    if subject.name == "ParallaxAttention":
+        # PyTorch's own 1x1 convolutions give other strides to their gradients' axes of length 1.
+        warnings.filterwarnings("ignore", "Grad strides do not match")
     if not list(subject.module.parameters()):
         subject.module = Call(
             lambda layer, inner, x, *rest: tuple(inner(layer(x), *rest)),
